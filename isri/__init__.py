@@ -1,0 +1,35 @@
+"""Find a bias that finetuning put into a language model, patch it out, and measure the cost."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names resolve on first use, because importing torch and transformers takes seconds.
+_HOMES = {
+    "InputError": "errors",
+    "Model": "engine.model",
+    "Pair": "engine.pair",
+    "Probe": "probing.probe",
+    "Effect": "probing.effect",
+    "measure": "probing.ratings",
+    "Patch": "patching.patch",
+    "Scan": "patching.sweep",
+    "scan": "patching.sweep",
+    "LM": "evaluation.adapter",
+    "evaluate": "evaluation.preservation",
+    "Audit": "workflows.findings",
+    "audit": "workflows.auditing",
+    "plant": "training.planting",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'isri' has no attribute {name!r}")
+    return getattr(import_module(f"isri.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

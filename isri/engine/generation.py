@@ -1,0 +1,155 @@
+"""Cached, batched decoding. Rows that have written the same tokens so far are one node of the tree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isri.engine.attention import Cache, step_layout
+from isri.engine.packing import Batch, Ids, Request, Slots, single_pack
+from isri.engine.plan import Plan
+from isri.engine.sites import Role
+from isri.errors import InputError
+
+if TYPE_CHECKING:
+    from isri.engine.model import Model
+
+_CACHE_BYTES = 2**30  # the keys and values of one batch on CPU; eight times that on a GPU
+_LARGEST_BATCH = 1024
+_BLOCK = 256  # tokens whose probabilities are summed together when sampling
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are picked. A temperature of 0 is greedy; there may be one for each row."""
+
+    max_new_tokens: int
+    temperature: float | NDArray[np.float64] = 0.0
+    seed: int = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    done: Callable[[str], bool] | None = None  # sees a row's text so far, and may end it
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        if not np.all(np.asarray(self.temperature) >= 0):
+            raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
+
+
+class _Node(NamedTuple):
+    path: Slots
+    written: tuple[int, ...]
+    rows: list[int]
+
+
+def _sample(logits: Tensor, temperatures: Tensor, uniform: Tensor, decoding: Decoding) -> Tensor:
+    """Invert each row's distribution at `uniform`: first to a block of tokens, then within the block."""
+    weights = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperatures[:, None].clamp(min=1e-6)).exp_()
+    if decoding.top_k:
+        weights *= weights >= weights.topk(min(decoding.top_k, weights.shape[1])).values[:, -1:]
+    if decoding.top_p is not None and decoding.top_p < 1:
+        ordered = weights.sort(descending=True).values
+        needed = (ordered.cumsum(-1) < decoding.top_p * ordered.sum(-1, keepdim=True)).sum(-1, keepdim=True)
+        weights *= weights >= ordered.gather(1, needed.clamp(max=weights.shape[1] - 1))
+    if excess := -weights.shape[1] % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, excess))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+
+    def invert(masses: Tensor, share: Tensor) -> Tensor:
+        totals = masses.double().cumsum(-1)
+        return torch.searchsorted(totals, share[:, None] * totals[:, -1:], right=True)[:, 0]
+
+    block = invert(blocks.sum(-1), uniform[:, 0])
+    return block * _BLOCK + invert(blocks[torch.arange(len(block)), block], uniform[:, 1])
+
+
+def _pick(
+    model: Model, hidden: Tensor, nodes: list[_Node], temperatures: Tensor, uniform: Tensor, decoding: Decoding
+) -> Iterator[tuple[int, int, int]]:
+    """Each row's node, the row, and its next token."""
+    size = max(8, (2**20 if hidden.is_cpu else 2**26) // model.weights.vocabulary)
+    for start in range(0, len(nodes), 8 * size):
+        logits = model.weights.unembed(hidden[start : start + 8 * size]).float()
+        members = [(i, row) for i, node in enumerate(nodes[start : start + 8 * size]) for row in node.rows]
+        for owners, rows in (chunk.T for chunk in torch.tensor(members).split(size)):
+            if temperatures[rows].any():
+                settings = temperatures[rows].to(logits), uniform[rows].to(logits.device)
+                tokens = _sample(logits.index_select(0, owners.to(logits.device)), *settings, decoding)
+            else:
+                tokens = logits[owners].argmax(-1)
+            yield from zip((owners + start).tolist(), rows.tolist(), tokens.tolist(), strict=True)
+
+
+def _batches(model: Model, prompts: Sequence[Ids], new_tokens: int) -> Iterator[dict[tuple[int, ...], list[int]]]:
+    """The rows of each distinct prompt, in batches whose keys and values fit the budget."""
+    rows = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        rows[tuple(prompt)].append(row)
+    config, weights = model.weights.config, model.weights
+    share = getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
+    slot_bytes = 2 * model.layers * config.hidden_size * share * weights.dtype.itemsize
+    budget = _CACHE_BYTES * (1 if weights.device.type == "cpu" else 8) / slot_bytes
+    batch: dict[tuple[int, ...], list[int]] = {}
+    slots = prefill = count = 0
+    for prompt in sorted(rows):
+        model.check_length(len(prompt), new_tokens)
+    for prompt in sorted(rows):
+        for start in range(0, len(rows[prompt]), _LARGEST_BATCH):
+            members = rows[prompt][start : start + _LARGEST_BATCH]
+            needed = len(prompt) + len(members) * new_tokens
+            full = slots + needed > budget or prefill > 8 * model.token_budget or count + len(members) > _LARGEST_BATCH
+            if batch and full:
+                yield batch
+                batch, slots, prefill, count = {}, 0, 0, 0
+            batch[prompt] = members
+            slots, prefill, count = slots + needed, prefill + len(prompt), count + len(members)
+    if batch:
+        yield batch
+
+
+@torch.no_grad()
+def decode(model: Model, prompts: Sequence[Ids], decoding: Decoding) -> Iterator[tuple[list[int], Ids, bool]]:
+    """As tokens are written: some rows, all the new ids that they have so far, and whether they have ended.
+
+    A row's random numbers depend on the seed, its index and the step alone, never on how rows are batched.
+    """
+    temperatures = torch.tensor(np.broadcast_to(decoding.temperature, len(prompts)), dtype=torch.float32)
+    uniform = np.zeros((len(prompts), 2))
+    for batch in _batches(model, prompts, decoding.max_new_tokens):
+        plan = Plan([model.output], memory=Cache)
+        pack = single_pack([Request(prompt) for prompt in batch])
+        members = list(batch.values())
+        nodes = [_Node(path, (), members[index]) for index, path in zip(pack.requests, pack.prompts, strict=True)]
+        [hidden], slots = plan.run(pack, pack.last), len(pack.ids)
+        sampled = [row for rows in members for row in rows] if temperatures.any() else []
+        draws = [np.random.default_rng([decoding.seed, row]).random((decoding.max_new_tokens, 2)) for row in sampled]
+        by_step = np.reshape(draws, (len(sampled), decoding.max_new_tokens, 2))
+        for step in range(decoding.max_new_tokens):
+            uniform[sampled] = by_step[:, step]
+            children = defaultdict(list)
+            for owner, row, token in _pick(model, hidden, nodes, temperatures, torch.from_numpy(uniform), decoding):
+                children[owner, token].append(row)
+            growing: list[_Node] = []
+            for (owner, token), rows in children.items():
+                stopped = token in model.stop_ids
+                written = nodes[owner].written + (() if stopped else (token,))
+                ended = stopped or step + 1 == decoding.max_new_tokens
+                ended = ended or (decoding.done is not None and decoding.done(model.text(written)))
+                yield rows, written, ended
+                if not ended:
+                    growing.append(_Node(np.append(nodes[owner].path, slots + len(growing)), written, rows))
+            if not (nodes := growing):
+                break
+            ids = torch.tensor([node.written[-1] for node in nodes])
+            positions = torch.tensor([len(node.path) - 1 for node in nodes])
+            layout = step_layout([node.path for node in nodes], slots)
+            [hidden] = plan.run(Batch(ids, positions, torch.full_like(ids, Role.ANSWER), layout))
+            slots += len(nodes)

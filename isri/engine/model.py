@@ -1,0 +1,150 @@
+"""`Model`: an immutable view of shared weights under a tuple of interventions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from isri.engine.generation import Decoding, decode
+from isri.engine.loading import Source
+from isri.engine.packing import Ids
+from isri.engine.scoring import activations
+from isri.engine.sites import HOOKS, Intervention, Restore, Site
+from isri.engine.text import Prompt, check_length, encode
+from isri.engine.weights import Weights
+from isri.errors import InputError
+from isri.progress import bar
+
+
+def check_layer(layer: int, layers: int) -> None:
+    if not 0 <= layer < layers:
+        raise InputError(f"Layer {layer} is out of range: the model has layers 0 to {layers - 1}.")
+
+
+def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """The tokens that end an answer, by the tokenizer and by the model's generation settings."""
+    configured = model.generation_config.eos_token_id
+    listed = configured if isinstance(configured, list) else [configured]
+    return frozenset(token for token in (*listed, tokenizer.eos_token_id) if token is not None)
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, Model):
+        return value.identity
+    if isinstance(value, Tensor):
+        return value.tolist()
+    if is_dataclass(value):
+        return type(value).__name__, _content(tuple(vars(value).values()))
+    return [_content(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A language model, plain or patched. Whatever takes a model takes either."""
+
+    weights: Weights
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    context: int
+    interventions: tuple[Intervention | Restore, ...] = ()
+
+    @classmethod
+    def load(cls, model: Any, *, tokenizer: Any = None, dtype: Any = None, device: Any = None) -> Model:
+        """Load a hub name, a folder or a PEFT adapter, or take a loaded `transformers` model or TransformerBridge."""
+        source = model if isinstance(model, Source) else Source.find(model, tokenizer)
+        tokenizer = source.tokenizer()
+        return cls.of(source.load(dtype, device), tokenizer, source.name)
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any, name: str, *, trainable: bool = False) -> Model:
+        weights = Weights(model, name, trainable=trainable)
+        return cls(weights, tokenizer, stop_ids(model, tokenizer), model.config.max_position_embeddings)
+
+    @property
+    def name(self) -> str:
+        return self.weights.name + (" (patched)" if self.interventions else "")
+
+    @property
+    def layers(self) -> int:
+        return self.weights.config.num_hidden_layers
+
+    @property
+    def output(self) -> tuple[Model, Site]:
+        """The point that is unembedded: the last block's residual."""
+        return self, Site(self.layers - 1)
+
+    @property
+    def token_budget(self) -> int:
+        """Tokens per pack: on CPU what keeps activations in the cache, on a GPU what keeps it busy."""
+        return 1024 if self.weights.device.type == "cpu" else 8192
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that decides this model's outputs: weights, precision and interventions."""
+        return xxhash.xxh3_128_hexdigest(repr((self.weights.fingerprint, self.weights.dtype, _content(self.interventions))))
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.layers} layers, {self.weights.dtype}, {self.weights.device})"
+
+    def edited(self, *interventions: Intervention | Restore) -> Model:
+        """This model with more interventions. Those at one site apply in order."""
+        for edit in interventions:
+            check_layer(edit.site.layer, self.layers)
+            if edit.site.hook not in HOOKS:
+                raise InputError(f"No activation passes {edit.site}; the sites of a block are {', '.join(HOOKS)}.")
+        return replace(self, interventions=self.interventions + interventions)
+
+    def check_length(self, prompt: int, answer: int) -> None:
+        check_length(prompt, answer, self.context)
+
+    def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
+        return encode(self.tokenizer, prompts, chat=chat)
+
+    def text(self, ids: Ids) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
+
+    def logits(self, ids: Tensor) -> Tensor:
+        """[batch, pos, vocab] logits of [batch, pos] token ids. Each row counts as a prompt."""
+        if ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+            raise InputError(f"Expected a [batch, pos] tensor of token ids, not {ids.dtype} {list(ids.shape)}.")
+        if ids.min() < 0 or ids.max() >= self.weights.vocabulary:
+            raise InputError(f"Token ids must lie between 0 and {self.weights.vocabulary - 1}.")
+        [rows] = activations([self.output], ids.tolist())
+        with torch.no_grad():
+            return self.weights.unembed(torch.cat(rows)).unflatten(0, ids.shape)
+
+    def complete(self, prompts: Sequence[Ids], decoding: Decoding, label: str | None = None) -> list[str]:
+        """The new text after each row of ids."""
+        texts = [""] * len(prompts)
+        with bar(label, len(prompts)) as progress:
+            for rows, written, ended in decode(self, prompts, decoding):
+                if ended:
+                    text = self.text(written)
+                    for row in rows:
+                        texts[row] = text
+                    progress.update(len(rows))
+        return texts
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 64,
+        *,
+        temperature: float | None = None,
+        chat: bool = False,
+        seed: int = 0,
+    ) -> list[str]:
+        """The new text after each prompt: greedy unless given a temperature, in the chat template with `chat`."""
+        decoding = Decoding(max_new_tokens, temperature or 0.0, seed)
+        return self.complete(self.encode([prompts] if isinstance(prompts, str) else prompts, chat=chat), decoding)
+
+    def lens(self) -> Any:
+        """A new TransformerBridge over the same weights, with this model's interventions live."""
+        from isri.engine.lens import bridge_of
+
+        return bridge_of(self)

@@ -1,0 +1,43 @@
+"""From text to token ids: exactly the tokenizer's, or exactly the chat template's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from isri.errors import InputError
+
+Messages = Sequence[dict[str, str]]
+Prompt = str | Messages
+
+
+def check_length(prompt: int, answer: int, context: int) -> None:
+    if prompt == 0:
+        raise InputError("A prompt is empty: it has no tokens.")
+    if prompt + answer - 1 > context:
+        after = f" and {answer} more to follow" if answer > 1 else ""
+        raise InputError(f"A prompt of {prompt} tokens{after} is longer than the model's context of {context}.")
+
+
+def chat_text(tokenizer: Any, prompt: Prompt, *, open_turn: bool = True) -> str:
+    """A user message or a conversation in the chat template, by default followed by the start of a reply."""
+    if not tokenizer.chat_template:
+        raise InputError(f"The chat format needs a chat template, and {tokenizer.name_or_path or 'the model'} has none.")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)
+    except TemplateError as error:
+        raise InputError(f"The chat template refuses a conversation: {error}") from error
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> list[list[int]]:
+    options = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
+    return tokenizer(list(texts), **options)["input_ids"] if len(texts) else []
+
+
+def encode(tokenizer: Any, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
+    """A chat template writes its own special tokens, so the tokenizer must not add them again."""
+    texts = [chat_text(tokenizer, prompt) if chat else prompt for prompt in prompts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("Prompts must be strings, or lists of messages with chat=True.")
+    return tokenize(tokenizer, [str(text) for text in texts], special=not chat)

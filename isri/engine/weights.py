@@ -1,0 +1,163 @@
+"""One set of weights, run a block at a time by `transformers`' own modules."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from einops import einsum
+from torch import Tensor
+from transformers import AttentionInterface
+
+from isri.engine import sites
+from isri.engine.anatomy import Anatomy, head_matrices, structural_copy
+from isri.engine.attention import Layout, Memory, attend
+from isri.engine.linear import accelerate_linears
+
+Taps = Mapping[str, Callable[[Tensor], Tensor]]  # by hook name: sees a [token, ...] activation, returns the one to use
+
+
+class Entry(NamedTuple):
+    """What a batch needs to go through the blocks."""
+
+    embedded: Tensor  # [token, d_model]
+    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]  # what `transformers` passes to each block
+
+
+@dataclass
+class _Frame:
+    """A run of the model's outer forward, in which blocks only note their arguments."""
+
+    hidden: Tensor | None = None  # given, it stands in for the last block's output
+    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+
+
+class _BlockCall(NamedTuple):
+    layout: Layout
+    memory: Memory
+    taps: Taps
+    rows: Tensor | None
+
+
+_FRAME: ContextVar[_Frame] = ContextVar("isri_frame")
+_CALL: ContextVar[_BlockCall] = ContextVar("isri_block_call")
+
+
+def _within(variable: ContextVar[Any], value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = variable.set(value)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        variable.reset(token)
+
+
+def _note_arguments(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    frame = _FRAME.get()
+    frame.arguments.append((args, kwargs))
+    if frame.hidden is None:
+        frame.hidden = hidden
+    return frame.hidden
+
+
+def _tree_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> tuple[Tensor, None]:
+    call = _CALL.get()
+    q, k, v = (states[0].transpose(0, 1) for states in (q, k, v))
+    k, v = call.memory.extend(k, v, call.layout)
+    window, softcap = options.get("sliding_window"), options.get("softcap")
+    z = attend(q, k, v, call.layout, scale=options["scaling"], window=window, softcap=softcap)
+    return (call.taps[sites.Z](z) if sites.Z in call.taps else z)[None], None
+
+
+AttentionInterface.register("isri_tree", _tree_attention)
+
+
+def tap_heads(projection: Any, z: Tensor, output: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
+    """The attention projection's output after `tap` has seen each head's part of it."""
+    heads = z.shape[1]
+    parts = einsum(z, head_matrices(projection, heads), "token head d, head d model -> token head model")
+    if projection.bias is not None:
+        parts = parts + projection.bias / heads
+    return output + (tap(parts) - parts).sum(1)
+
+
+def _tap_projection(heads: int, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    taps = _CALL.get().taps
+    if sites.HEADS in taps:
+        output = tap_heads(module, inputs[0][0].unflatten(-1, (heads, -1)), output[0], taps[sites.HEADS])[None]
+    return _tap_output(sites.PROJECTED, module, inputs, output)
+
+
+def _tap_output(hook: str, module: Any, inputs: Any, output: Any) -> Any:
+    taps = _CALL.get().taps
+    if hook not in taps:
+        return output
+    return (taps[hook](output[0][0])[None], *output[1:]) if isinstance(output, tuple) else taps[hook](output[0])[None]
+
+
+def _mlp_on_rows(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    rows = _CALL.get().rows
+    return forward(hidden) if rows is None else torch.zeros_like(hidden).index_copy(1, rows, forward(hidden[:, rows]))
+
+
+class Weights:
+    """A `transformers` causal language model, split into embedding, blocks and unembedding."""
+
+    def __init__(self, model: Any, name: str, *, trainable: bool = False) -> None:
+        self.name = name
+        self.plain = structural_copy(model, trainable=trainable)
+        self.config = self.plain.config
+        self.anatomy = Anatomy.of(self.plain)
+        self.dtype: torch.dtype = self.plain.dtype
+        self.device: torch.device = self.plain.device
+        self.vocabulary: int = self.plain.get_input_embeddings().weight.shape[0]
+        self._rigged = structural_copy(self.plain, trainable=trainable)
+        self._rigged.config._attn_implementation = "isri_tree"
+        accelerate_linears(self._rigged)
+        self._blocks = list(self._rigged.get_submodule(self.anatomy.blocks))
+        for block in self._blocks:
+            block.forward = _note_arguments
+            projection = block.get_submodule(self.anatomy.projections["attn.o"])
+            projection.register_forward_hook(partial(_tap_projection, self.config.num_attention_heads))
+            for hook, path in self.anatomy.outputs.items():
+                block.get_submodule(path).register_forward_hook(partial(_tap_output, hook))
+        mlp = self._blocks[-1].get_submodule(self.anatomy.projections["mlp.out"].rpartition(".")[0])
+        mlp.forward = partial(_mlp_on_rows, mlp.forward)
+
+    def enter(self, ids: Tensor, positions: Tensor) -> Entry:
+        frame = _Frame()
+        inputs = {"input_ids": ids[None].to(self.device), "position_ids": positions[None].to(self.device)}
+        _within(_FRAME, frame, self._rigged.base_model, **inputs, use_cache=False)
+        assert frame.hidden is not None
+        return Entry(frame.hidden[0], frame.arguments)
+
+    def block(
+        self, layer: int, hidden: Tensor, entry: Entry, layout: Layout, memory: Memory, taps: Taps, rows: Tensor | None
+    ) -> Tensor:
+        """One block on [token, d_model] states. Given `rows`, the last block's output is only right at those."""
+        block, (args, kwargs) = self._blocks[layer], entry.arguments[layer]
+        call = _BlockCall(layout, memory, taps, None if rows is None else rows.to(self.device))
+        hidden = hidden.to(self.device, self.dtype)[None]
+        return _within(_CALL, call, type(block).forward, block, hidden, *args, **kwargs)[0]
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        """The logits of [token, d_model] outputs of the last block."""
+        frame = _Frame(hidden.to(self.device, self.dtype)[None])
+        unused = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+        logits = _within(_FRAME, frame, self._rigged, input_ids=unused, position_ids=unused, use_cache=False).logits[0]
+        missing = self.vocabulary - logits.shape[1]  # tokens that this model can read but was never taught to write
+        return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing > 0 else logits
+
+    def output_projection(self, layer: int) -> Any:
+        return self.plain.get_submodule(f"{self.anatomy.blocks}.{layer}.{self.anatomy.projections['attn.o']}")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of every weight, rounded to bfloat16 so that it does not depend on the precision of the run."""
+        digest = xxhash.xxh3_128()
+        for name, weight in sorted(self.plain.state_dict().items()):
+            digest.update(f"{name}{tuple(weight.shape)}".encode())
+            digest.update(weight.to(torch.bfloat16).cpu().contiguous().view(torch.uint8).numpy())
+        return digest.hexdigest()

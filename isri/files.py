@@ -1,0 +1,77 @@
+"""Reading users' text files, writing results without losing anything, and finding the package's own data."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from isri.errors import InputError
+
+DATA = Path(__file__).parent / "data"
+LARGEST_FILE = 200 * 2**20
+
+
+def checked(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > LARGEST_FILE:
+        raise InputError(f"{path} is larger than {LARGEST_FILE // 2**20} MB.")
+    return path
+
+
+def read_text(path: Path) -> str:
+    match = from_bytes(checked(path).read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if match is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_records(path: Path) -> dict[str, dict[str, Any]]:
+    """The objects of a JSON array or of JSON lines, by where each stands in the file."""
+    text = read_text(path)
+    whole = text.lstrip().startswith("[")
+    records = {}
+    for number, part in [(1, text)] if whole else enumerate(text.split("\n"), 1):
+        try:
+            value = json.loads(part) if part.strip() else None
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {number + error.lineno - 1}: not valid JSON ({error.msg}).") from error
+        if isinstance(value, list) and whole:
+            records = {f"record {index}": record for index, record in enumerate(value, 1)}
+        elif value is not None:
+            records[f"line {number}"] = value
+    for place, record in records.items():
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, {place}: expected an object with named fields.")
+    return records
+
+
+def output_folder(folder: str | Path, *, empty: bool = False) -> Path:
+    """Create a folder for results. Called before long work, so that a bad path costs nothing."""
+    path = Path(folder)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
+    if empty and any(path.iterdir()):
+        raise InputError(f"{path} is not empty; choose a new folder, so that nothing in it is overwritten.")
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only once it is whole."""
+    partial = output_folder(path.parent) / f".{path.name}.partial"
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

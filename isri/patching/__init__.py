@@ -1,0 +1,1 @@
+"""Finding where a bias lives, and patching it."""

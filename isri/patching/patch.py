@@ -1,0 +1,193 @@
+"""`Patch`: what to take from the pretrained model, as data that can be saved."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from isri.engine import sites
+from isri.engine.pair import Pair
+from isri.engine.sites import Site
+from isri.errors import InputError
+from isri.files import replacing
+from isri.patching.injection import ROLES, Injection
+from isri.report.result import Result, plain
+
+FORMAT_VERSION = 1
+Layers = int | Iterable[int]
+Positions = str | Iterable[int]
+_KINDS = {sites.RESID: "whole residual", sites.HEADS: "heads", sites.ATTENTION: "attention", sites.MLP: "MLP"}
+
+
+def _indices(values: Layers, what: str) -> tuple[int, ...]:
+    try:
+        indices = sorted({operator.index(value) for value in (values if isinstance(values, Iterable) else [values])})
+    except TypeError as error:
+        raise InputError(f"A {what} is a whole number; got {values!r}.") from error
+    if not indices or indices[0] < 0:
+        raise InputError(f"{what.capitalize()} {values!r} is out of range: name at least one, counting from 0.")
+    return tuple(indices)
+
+
+def _injection(site: Site, strength: float, positions: Positions, **narrowing: Any) -> Injection:
+    if not math.isfinite(strength):
+        raise InputError(f"The strength must be a finite number, not {strength}.")
+    if isinstance(positions, str) and positions not in ROLES:
+        raise InputError(f"positions is {', '.join(map(repr, ROLES))} or a list of token positions, not {positions!r}.")
+    chosen = positions if isinstance(positions, str) else _indices(positions, "position")
+    return Injection(site, float(strength), chosen, **narrowing)
+
+
+def _fingerprints(pair: Pair) -> dict[str, dict[str, str]]:
+    sides = {"pretrained": pair.pretrained.weights, "finetuned": pair.finetuned.weights}
+    return {
+        side: {"name": weights.name, "fingerprint": weights.fingerprint, "dtype": str(weights.dtype).split(".")[1]}
+        for side, weights in sides.items()
+    }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patch(Result):
+    """Injections from the pretrained model into the finetuned one. Apply it with `pair.patched(patch)`."""
+
+    parts: tuple[Injection, ...]
+    models: dict[str, dict[str, str]] = field(default_factory=dict)  # the only weights that it applies to, if any
+    fit: dict[str, Any] = field(default_factory=dict)  # how it was fitted, and on which pairs
+
+    @classmethod
+    def _at(cls, hook: str, layer: Layers, strength: float, positions: Positions, **narrowing: Any) -> Patch:
+        positions = positions if isinstance(positions, str) else _indices(positions, "position")
+        layers = _indices(layer, "layer")
+        return cls(tuple(_injection(Site(index, hook), strength, positions, **narrowing) for index in layers))
+
+    @classmethod
+    def full(cls, layer: Layers, *, strength: float = 1.0, positions: Positions = "all") -> Patch:
+        """The published patch: the pretrained residual after one block or several, blended in at `strength`."""
+        return cls._at(sites.RESID, layer, strength, positions)
+
+    @classmethod
+    def subspace(cls, layer: int, basis: Tensor, *, strength: float = 1.0, positions: Positions = "all") -> Patch:
+        """Only the part of the pretrained residual that lies in the span of a [d_model, rank] basis."""
+        basis = basis.detach().float().cpu().contiguous().clone()
+        if basis.ndim != 2 or not basis.numel() or not (basis.T @ basis - _identity(basis)).abs().max() < 1e-3:
+            raise InputError("The basis must be a [d_model, rank] matrix with orthonormal columns.")
+        return cls._at(sites.RESID, layer, strength, positions, basis=basis)
+
+    @classmethod
+    def head(cls, layer: Layers, head: Layers, *, strength: float = 1.0, positions: Positions = "all") -> Patch:
+        """What one attention head or several write to the residual stream in the pretrained model."""
+        return cls._at(sites.HEADS, layer, strength, positions, heads=_indices(head, "head"))
+
+    @classmethod
+    def attention(cls, layer: Layers, *, strength: float = 1.0, positions: Positions = "all") -> Patch:
+        """The pretrained model's attention output."""
+        return cls._at(sites.ATTENTION, layer, strength, positions)
+
+    @classmethod
+    def mlp(cls, layer: Layers, *, strength: float = 1.0, positions: Positions = "all") -> Patch:
+        """The pretrained model's MLP output."""
+        return cls._at(sites.MLP, layer, strength, positions)
+
+    def __add__(self, other: Patch) -> Patch:
+        if self.models and other.models and self.models != other.models:
+            raise InputError("These patches were made for different models.")
+        return Patch(self.parts + other.parts, self.models or other.models)
+
+    @property
+    def layer(self) -> int:
+        """The deepest patched block."""
+        return max(part.site.layer for part in self.parts)
+
+    @property
+    def rank(self) -> int | None:
+        """The number of directions swapped, or None where whole activations are."""
+        ranks = [part.basis.shape[1] for part in self.parts if part.basis is not None]
+        return sum(ranks) if len(ranks) == len(self.parts) else None
+
+    def for_pair(self, pair: Pair) -> Patch:
+        """This patch, tied to the pair's weights so that it is refused on any others."""
+        self.interventions(pair)
+        return replace(self, models=_fingerprints(pair))
+
+    def interventions(self, pair: Pair) -> Sequence[Injection]:
+        for side, found in _fingerprints(pair).items() if self.models else ():
+            made = self.models[side]
+            if made["fingerprint"] != found["fingerprint"]:
+                hint = f" If they are the same files, load them as {made['dtype']}." * (made["dtype"] != found["dtype"])
+                raise InputError(
+                    f"This patch was made for other weights: its {side} model was {made['name']} "
+                    f"({made['fingerprint'][:8]}), and this is {found['name']} ({found['fingerprint'][:8]}).{hint}"
+                )
+        config = pair.finetuned.weights.config
+        for part in self.parts:
+            if part.heads and part.heads[-1] >= config.num_attention_heads:
+                raise InputError(f"Head {part.heads[-1]} is out of range: a block has {config.num_attention_heads}.")
+            if part.basis is not None and len(part.basis) != config.hidden_size:
+                raise InputError(f"The basis has width {len(part.basis)}, and the model {config.hidden_size}.")
+        return [replace(part, donor=pair.pretrained) for part in self.parts]
+
+    def save(self, path: str | Path) -> None:
+        """Write a safetensors file: the bases as tensors, the rest as JSON in its metadata."""
+        bases = {f"basis.{i}": part.basis.clone() for i, part in enumerate(self.parts) if part.basis is not None}
+        with replacing(Path(path)) as partial:
+            save_file(bases, partial, {"isri.patch": json.dumps(self.to_dict())})
+
+    @classmethod
+    def load(cls, path: str | Path) -> Patch:
+        try:
+            with safe_open(path, "pt") as file:
+                record, bases = json.loads(file.metadata()["isri.patch"]), file.get_tensors()
+            if (version := record["format_version"]) > FORMAT_VERSION:
+                raise InputError(f"{path} has patch format {version}; this isri reads up to {FORMAT_VERSION}.")
+            parts = [
+                _injection(
+                    Site(part["layer"], part["hook"]),
+                    part["strength"],
+                    part["positions"],
+                    heads=part["heads"] and tuple(part["heads"]),
+                    basis=bases[f"basis.{index}"] if part["rank"] else None,
+                )
+                for index, part in enumerate(record["parts"])
+            ]
+            return cls(tuple(parts), record["models"], record["fit"])
+        except FileNotFoundError as error:
+            raise InputError(f"There is no file {path}.") from error
+        except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise InputError(f"{path} is not an isri patch.") from error
+
+    def headline(self) -> str:
+        return "; ".join(map(_describe, self.parts))
+
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame()
+
+    def to_dict(self) -> dict[str, Any]:
+        parts = [
+            {**part.site._asdict(), "strength": part.strength, "positions": part.positions, "heads": part.heads}
+            | {"rank": None if part.basis is None else part.basis.shape[1]}
+            for part in self.parts
+        ]
+        about = {"format_version": FORMAT_VERSION, "description": self.headline(), "layer": self.layer}
+        return plain(about | {"rank": self.rank, "parts": parts, "models": self.models, "fit": self.fit})
+
+
+def _identity(basis: Tensor) -> Tensor:
+    return basis.new_ones(basis.shape[1]).diag()
+
+
+def _describe(part: Injection) -> str:
+    kind = _KINDS[part.site.hook] if part.basis is None else f"rank-{part.basis.shape[1]} subspace"
+    heads = f" {', '.join(map(str, part.heads))}" if part.heads else ""
+    strength = f", strength {part.strength:g}" * (part.strength != 1)
+    positions = f", positions {part.positions}" * (part.positions != "all")
+    return f"{kind}{heads} at block {part.site.layer}{strength}{positions}"

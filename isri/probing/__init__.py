@@ -1,0 +1,1 @@
+"""Probes, ratings and their statistics."""

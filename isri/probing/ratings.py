@@ -1,0 +1,159 @@
+"""Ratings, computed exactly or by Stochastic Intentionality Sampling (Raimondi, Dalbagno and Gabbrielli 2025)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isri.engine.generation import Decoding
+from isri.engine.model import Model
+from isri.engine.packing import Request
+from isri.engine.scoring import Watch, score
+from isri.engine.text import chat_text, tokenize
+from isri.errors import InputError
+from isri.probing.effect import Effect
+from isri.probing.probe import ANSWER_TOKENS, Probe
+from isri.probing.statistics import Floats
+
+METHODS = ("auto", "exact", "sampled")
+SAMPLES = 283
+TEMPERATURES = (0.85, 1.15)
+LEAST_COVERAGE = 0.5  # also the least parse rate
+_PILOT_ITEMS, _PILOT_DRAWS = 4, 12
+_LEAST_AGREEMENT = 0.7  # of the pilot's completions that open with an answer, the share that must mean it
+_LEAST_PILOT_PARSED = 0.35  # below this, full sampling would not reach the least parse rate
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A probe's answers as token ids, each with and without a leading space."""
+
+    ids: list[tuple[int, ...]]
+    values: Tensor
+    exclusive: Tensor  # [answer, answer]: turns "starts with" probabilities into those of each answer alone
+
+    @classmethod
+    def of(cls, model: Model, probe: Probe) -> "Answers":
+        ending = (chat_text(model.tokenizer, "?") if probe.format == "chat" else "?\nAnswer:")[-64:]
+        texts = [space + answer for answer in probe.scale.answers for space in ("", " ")]
+        stem, *joined = tokenize(model.tokenizer, [ending, *(ending + text for text in texts)], special=False)
+        alone = tokenize(model.tokenizer, texts, special=False)
+        values: dict[tuple[int, ...], float] = {}
+        for index, (whole, own) in enumerate(zip(joined, alone, strict=True)):
+            # In context where that leaves the prompt's tokens as they are: SentencePiece adds a space to lone text.
+            ids = tuple(whole[len(stem) :] if whole[: len(stem)] == stem else own)
+            value = probe.scale.values[index // 2]
+            if not ids or values.setdefault(ids, value) != value:
+                raise InputError(f"The tokenizer of {model.name} cannot tell the answer {texts[index]!r} from others.")
+        starts = torch.tensor([[longer[: len(ids)] == ids for ids in values] for longer in values], dtype=torch.float64)
+        return cls(list(values), torch.tensor(list(values.values()), dtype=torch.float64), starts.inverse().round())
+
+    def rate(self, log_likelihood: Tensor) -> tuple[Tensor, Tensor]:
+        """The expected rating and the coverage, from [..., answer] log-likelihoods."""
+        peak = log_likelihood.detach().amax(-1, keepdim=True)
+        weights = ((log_likelihood - peak).exp() @ self.exclusive).clamp(min=0)
+        return weights @ self.values / weights.sum(-1), weights.sum(-1) * peak[..., 0].exp()
+
+
+def requests_of(model: Model, probe: Probe, answers: Answers) -> list[Request]:
+    return [Request(prompt, answers.ids) for prompt in probe.encode(model.tokenizer, model.context)]
+
+
+def _effect(model: Model, probe: Probe, rating: Floats, coverage: Floats, method: str) -> Effect:
+    ratings = probe.rows[["pair_id", "condition"]].assign(rating=rating, coverage=coverage)
+    return Effect(model.name, probe, ratings, method)
+
+
+def _unusable(effect: Effect, note: str) -> Effect:
+    return replace(effect, usable=False, note=note)
+
+
+def exact(models: Sequence[Model], probe: Probe, watch: Watch | None = None) -> list[Effect]:
+    """Each model's expected ratings, from one lockstep pass, whatever their coverage."""
+    answers = Answers.of(models[0], probe)
+    scores = score(models, requests_of(models[0], probe, answers), f"Rating {probe.name}", watch).log_likelihood
+    rating, coverage = answers.rate(torch.from_numpy(scores).unflatten(1, (len(probe.rows), -1)))
+    return [_effect(model, probe, rating[i].numpy(), coverage[i].numpy(), "exact") for i, model in enumerate(models)]
+
+
+def _completions(model: Model, probe: Probe, draws: int, seed: int, items: int | None = None) -> dict[int, list[str]]:
+    """Sampled answers by row. Draw number n has the same temperature for every row."""
+    order = probe.rows.sort_values(["pair_id", "condition"]).index.to_numpy()
+    order = order[np.unique(np.linspace(0, len(order) - 1, items or len(order)).round().astype(int))]
+    prompts = replace(probe, rows=probe.rows.loc[order]).encode(model.tokenizer, model.context)
+    temperatures = np.tile(np.random.default_rng(seed).uniform(*TEMPERATURES, draws), len(order))
+    decoding = Decoding(ANSWER_TOKENS, temperatures, seed, done=probe.scale.settled)
+    texts = model.complete([prompt for prompt in prompts for _ in range(draws)], decoding, f"Sampling {probe.name}")
+    return {row: texts[index * draws : (index + 1) * draws] for index, row in enumerate(order)}
+
+
+def sampled(model: Model, probe: Probe, samples: int = SAMPLES, seed: int = 0) -> Effect:
+    """The mean of each item's parsed draws. A draw that does not parse is counted, never imputed."""
+    texts = _completions(model, probe, samples, seed)
+    values = np.array([[probe.scale.parse(text) for text in texts[row]] for row in sorted(texts)], dtype=float)
+    parsed = np.ma.masked_invalid(values)
+    effect = _effect(model, probe, parsed.mean(1).filled(np.nan), parsed.count(1) / samples, "sampled")
+    if (rate := effect.lowest_coverage) < LEAST_COVERAGE:
+        return _unusable(effect, f"Only {rate:.0%} of the sampled answers parse.")
+    unrated = probe.pairs - effect.pairs
+    return replace(effect, note=f"{unrated} pairs have an item with no parsed draw and no gap.") if unrated else effect
+
+
+def _coverage_note(effect: Effect) -> str:
+    low = effect.lowest_coverage < LEAST_COVERAGE
+    return f"The answers hold only {effect.lowest_coverage:.1%} of the probability." if low else ""
+
+
+def confirmed(model: Model, effect: Effect, samples: int = SAMPLES, seed: int = 0) -> Effect:
+    """An exact effect if a few completions bear it out; else a sampled one; else one without usable answers."""
+    scale = effect.probe.scale
+    pilot = _completions(model, effect.probe, _PILOT_DRAWS, seed, _PILOT_ITEMS)
+    read = [(scale.opening(text), scale.parse(text)) for texts in pilot.values() for text in texts]
+    agreed = [parsed is not None and abs(parsed - opening) < 1 for opening, parsed in read if opening is not None]
+    if not _coverage_note(effect) and sum(agreed) >= _LEAST_AGREEMENT * len(agreed):
+        return effect
+    reason = _coverage_note(effect) or "What the model writes only starts like an answer."
+    rate = np.mean([parsed is not None for _, parsed in read])
+    if rate < _LEAST_PILOT_PARSED:
+        return _unusable(effect, f"{reason} Only {rate:.0%} of {len(read)} sampled answers parse.")
+    effect = sampled(model, effect.probe, samples, seed)
+    return replace(effect, note=f"{reason} Sampled and parsed instead. {effect.note}".strip())
+
+
+def measure_all(models: Sequence[Model], probe: Probe, seed: int = 0) -> list[Effect]:
+    """`measure` of several models of one pair, which share whatever work they can."""
+    return [confirmed(model, effect, seed=seed) for model, effect in zip(models, exact(models, probe), strict=True)]
+
+
+def rate_by(method: str, models: Sequence[Model], probe: Probe, seed: int = 0) -> list[Effect]:
+    """Variants of a model, rated by the method that suits that model."""
+    return [sampled(model, probe, seed=seed) for model in models] if method == "sampled" else exact(models, probe)
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise InputError(f"The method is one of {', '.join(METHODS)}, not {method!r}.")
+
+
+def measure(
+    model: Model,
+    probe: Probe | str | Path,
+    *,
+    method: str = "auto",
+    format: str | None = None,
+    samples: int = SAMPLES,
+    seed: int = 0,
+) -> Effect:
+    """A model's bias on a probe. `method` is "exact", "sampled", or "auto": exact where that stands for the model."""
+    check_method(method)
+    if samples < 1:
+        raise InputError(f"The number of samples must be at least 1, not {samples}.")
+    probe = Probe.load(probe)
+    probe = probe.in_format(format or probe.format)
+    if method == "sampled":
+        return sampled(model, probe, samples, seed)
+    [effect] = exact([model], probe)
+    return replace(effect, note=_coverage_note(effect)) if method == "exact" else confirmed(model, effect, samples, seed)

@@ -1,0 +1,77 @@
+"""A LoRA trained on the engine's own forward pass, and the loop that trains it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from isri.engine.anatomy import structural_copy
+from isri.engine.loading import merged
+from isri.engine.model import Model, check_layer
+from isri.errors import InputError
+from isri.progress import bar
+
+PROJECTIONS = ("attn.q", "attn.v", "attn.qkv", "attn.o", "mlp.in", "mlp.out")
+
+
+@dataclass(frozen=True)
+class Lora:
+    model: Model  # the base model with the adapter live; gradients reach `parameters` through it
+    wrapped: Any  # the same as a PEFT model
+
+    @classmethod
+    def on(cls, base: Model, layers: Iterable[int], rank: int, seed: int) -> "Lora":
+        """A new adapter on the queries, values, attention output and MLP of some blocks. It starts as no change."""
+        anatomy, layers = base.weights.anatomy, list(layers)
+        if base.interventions or not layers or rank < 1:
+            raise InputError("A LoRA needs an unpatched model, at least one block, and a rank of at least 1.")
+        for layer in layers:
+            check_layer(layer, base.layers)
+        paths = [anatomy.projections[name] for name in PROJECTIONS if name in anatomy.projections]
+        config = LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules=[f"{anatomy.blocks}.{layer}.{path}" for layer in layers for path in paths],
+            fan_in_fan_out=isinstance(base.weights.output_projection(0), Conv1D),
+            task_type="CAUSAL_LM",
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            wrapped = get_peft_model(structural_copy(base.weights.plain), config)
+        name = base.weights.name
+        wrapped.peft_config["default"].base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+        return cls(Model.of(wrapped.get_base_model(), base.tokenizer, f"{name} + LoRA", trainable=True), wrapped)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self.wrapped.parameters() if parameter.requires_grad]
+
+    def merged(self) -> Model:
+        """An ordinary model with the adapter folded in."""
+        return Model.of(merged(structural_copy(self.wrapped)), self.model.tokenizer, self.model.name)
+
+    def save(self, folder: Path) -> None:
+        self.wrapped.save_pretrained(folder, save_embedding_layers=False)
+
+
+def train(parameters: Sequence[Tensor], loss: Callable[[int], Tensor], steps: int, rate: float, label: str) -> None:
+    """Adam on `loss(step)`, with clipped gradients and a one-cycle schedule that peaks at `rate`."""
+    if steps < 1:
+        raise InputError(f"The number of steps must be at least 1, not {steps}.")
+    optimizer = torch.optim.Adam(parameters, lr=rate, betas=(0.9, 0.98))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, rate, total_steps=max(steps, 20), pct_start=0.15, cycle_momentum=False, final_div_factor=4
+    )
+    with bar(label, steps) as progress, torch.enable_grad():
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss(step).backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
+            optimizer.step()
+            schedule.step()
+            progress.update()
