@@ -78,6 +78,8 @@ def unbridged(bridge: Any) -> Any:
     """A plain `transformers` model over the weights of a TransformerBridge, which wraps and renames its modules."""
     if bridge.compatibility_mode:
         raise InputError("This TransformerBridge is in compatibility mode, which rewrites weights; pass one without.")
+    if any(point.fwd_hooks for point in bridge.hook_dict.values()):
+        raise InputError("This TransformerBridge has hooks attached, which isri would not run; remove them first.")
     wrapped = bridge.original_model
     with torch.device("meta"):
         plain = type(wrapped)(copy.deepcopy(wrapped.config))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
@@ -19,6 +19,9 @@ from isri.engine.text import Prompt, check_length, encode
 from isri.engine.weights import Weights
 from isri.errors import InputError
 from isri.progress import bar
+
+if TYPE_CHECKING:
+    from isri.engine.pair import Pair
 
 
 def check_layer(layer: int, layers: int) -> None:
@@ -52,13 +55,15 @@ class Model:
     stop_ids: frozenset[int]
     context: int
     interventions: tuple[Intervention | Restore, ...] = ()
+    source: Source | None = None  # where the weights came from
+    origin: tuple[Pair, Any] | None = None  # the pair and patch that this model is, if it is nothing more
 
     @classmethod
     def load(cls, model: Any, *, tokenizer: Any = None, dtype: Any = None, device: Any = None) -> Model:
         """Load a hub name, a folder or a PEFT adapter, or take a loaded `transformers` model or TransformerBridge."""
         source = model if isinstance(model, Source) else Source.find(model, tokenizer)
         tokenizer = source.tokenizer()
-        return cls.of(source.load(dtype, device), tokenizer, source.name)
+        return replace(cls.of(source.load(dtype, device), tokenizer, source.name), source=source)
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any, name: str, *, trainable: bool = False) -> Model:
@@ -81,12 +86,13 @@ class Model:
     @property
     def token_budget(self) -> int:
         """Tokens per pack: on CPU what keeps activations in the cache, on a GPU what keeps it busy."""
-        return 1024 if self.weights.device.type == "cpu" else 8192
+        return 640 if self.weights.device.type == "cpu" else 8192
 
     @property
     def identity(self) -> str:
         """A hash of all that decides this model's outputs: weights, precision and interventions."""
-        return xxhash.xxh3_128_hexdigest(repr((self.weights.fingerprint, self.weights.dtype, _content(self.interventions))))
+        content = self.weights.fingerprint, self.weights.dtype, _content(self.interventions)
+        return xxhash.xxh3_128_hexdigest(repr(content).encode())
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.layers} layers, {self.weights.dtype}, {self.weights.device})"
@@ -97,7 +103,7 @@ class Model:
             check_layer(edit.site.layer, self.layers)
             if edit.site.hook not in HOOKS:
                 raise InputError(f"No activation passes {edit.site}; the sites of a block are {', '.join(HOOKS)}.")
-        return replace(self, interventions=self.interventions + interventions)
+        return replace(self, interventions=self.interventions + interventions, origin=None)
 
     def check_length(self, prompt: int, answer: int) -> None:
         check_length(prompt, answer, self.context)

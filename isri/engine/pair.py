@@ -63,7 +63,8 @@ class PairSource:
         first = self.pretrained.load(dtype, device)
         second = self.finetuned.load(dtype, device, known=(self.pretrained, first))
         donor = Model.of(with_rows_from(first, second), self.tokenizer, self.pretrained.name)
-        return Pair(donor, Model.of(second, self.tokenizer, self.finetuned.name))
+        recipient = Model.of(second, self.tokenizer, self.finetuned.name)
+        return Pair(replace(donor, source=self.pretrained), replace(recipient, source=self.finetuned))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ class Pair:
     def patched(self, patch: Bindable) -> Model:
         """The finetuned model under a patch."""
         model = self.finetuned.edited(*patch.interventions(self))
-        return replace(model, context=min(self.pretrained.context, self.finetuned.context))
+        return replace(model, context=min(self.pretrained.context, self.finetuned.context), origin=(self, patch))
 
     def restored(self, layers: Sequence[int]) -> Model:
         """The finetuned model with the pretrained weights back in some blocks."""

@@ -57,7 +57,9 @@ def answer_scores(model: Model, hidden: Tensor, reads: Reads) -> tuple[Tensor, T
     return totals, misses == 0
 
 
-def checked_packs(model: Model, requests: Sequence[Request], label: str | None, *, carry: bool = True) -> Iterator[Pack]:
+def checked_packs(
+    model: Model, requests: Sequence[Request], label: str | None, *, carry: bool = True
+) -> Iterator[Pack]:
     """The packs of requests that all fit the model, with a progress bar."""
     for request in requests:
         model.check_length(len(request.prompt), max(map(len, request.answers), default=1))

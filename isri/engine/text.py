@@ -22,7 +22,9 @@ def check_length(prompt: int, answer: int, context: int) -> None:
 def chat_text(tokenizer: Any, prompt: Prompt, *, open_turn: bool = True) -> str:
     """A user message or a conversation in the chat template, by default followed by the start of a reply."""
     if not tokenizer.chat_template:
-        raise InputError(f"The chat format needs a chat template, and {tokenizer.name_or_path or 'the model'} has none.")
+        raise InputError(
+            f"The chat format needs a chat template, and {tokenizer.name_or_path or 'the model'} has none."
+        )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -113,6 +113,7 @@ class Weights:
         self.dtype: torch.dtype = self.plain.dtype
         self.device: torch.device = self.plain.device
         self.vocabulary: int = self.plain.get_input_embeddings().weight.shape[0]
+        self._hashed: tuple[list[int], str] = [], ""
         self._rigged = structural_copy(self.plain, trainable=trainable)
         self._rigged.config._attn_implementation = "isri_tree"
         accelerate_linears(self._rigged)
@@ -146,16 +147,23 @@ class Weights:
         """The logits of [token, d_model] outputs of the last block."""
         frame = _Frame(hidden.to(self.device, self.dtype)[None])
         unused = torch.zeros((1, 1), dtype=torch.long, device=self.device)
-        logits = _within(_FRAME, frame, self._rigged, input_ids=unused, position_ids=unused, use_cache=False).logits[0]
+        logits = _within(_FRAME, frame, self._rigged, input_ids=unused, position_ids=unused, use_cache=False).logits
+        logits = logits.flatten(0, 1)
         missing = self.vocabulary - logits.shape[1]  # tokens that this model can read but was never taught to write
         return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing > 0 else logits
 
     def output_projection(self, layer: int) -> Any:
         return self.plain.get_submodule(f"{self.anatomy.blocks}.{layer}.{self.anatomy.projections['attn.o']}")
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """A hash of every weight, rounded to bfloat16 so that it does not depend on the precision of the run."""
+        versions = [weight._version for weight in self.plain.parameters()]  # the caller may train the shared weights
+        if self._hashed[0] != versions:
+            self._hashed = versions, self._hash()
+        return self._hashed[1]
+
+    def _hash(self) -> str:
         digest = xxhash.xxh3_128()
         for name, weight in sorted(self.plain.state_dict().items()):
             digest.update(f"{name}{tuple(weight.shape)}".encode())

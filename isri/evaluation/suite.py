@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import datasets
 import lm_eval.tasks
 import numpy as np
 import pandas as pd
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
 from isri.errors import InputError
@@ -31,12 +33,19 @@ def _read_split(folder: Path, split: str) -> pd.DataFrame:
     return pd.read_json(path, lines=True, dtype=False, convert_dates=False, encoding="utf-8-sig")
 
 
-def _dataset(splits: dict[str, pd.DataFrame]) -> Callable[..., Any]:
-    data = datasets.DatasetDict({name: datasets.Dataset.from_list(f.to_dict("records")) for name, f in splits.items()})
-    return lambda **metadata: data
+class _LocalTask(ConfigurableTask):
+    """A stock definition over rows that are already read."""
+
+    def __init__(self, config: dict[str, Any], splits: dict[str, pd.DataFrame]) -> None:
+        tables = {name: datasets.Dataset.from_list(rows.to_dict("records")) for name, rows in splits.items()}
+        self.dataset = datasets.DatasetDict(tables)
+        super().__init__(config=copy.deepcopy(config))
+
+    def download(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
-def _local_specs(manager: Any, name: str, data: Path) -> list[dict[str, Any]]:
+def _local_tasks(name: str, data: Path) -> dict[str, Any]:
     """The stock definitions behind a name, with nothing changed but where their rows come from."""
     if name in _ARC:
         folder = data / "ai2_arc" / _ARC[name]
@@ -47,7 +56,7 @@ def _local_specs(manager: Any, name: str, data: Path) -> list[dict[str, Any]]:
             for subject, rows in _read_split(data / "mmlu", split).groupby("subject"):
                 if name in ("mmlu", f"mmlu_{subject}"):
                     tasks[f"mmlu_{subject}"][split] = rows
-    return [manager.task_index[task].cfg | {"custom_dataset": _dataset(splits)} for task, splits in tasks.items()]
+    return {task: _LocalTask(_manager(False).task_index[task].cfg, splits) for task, splits in tasks.items()}
 
 
 @cache
@@ -60,12 +69,16 @@ def _manager(everything: bool) -> Any:
 
 def load_tasks(name: str, data: str | Path | None = None) -> dict[str, Any]:
     """The lm-eval tasks behind a task, group or tag name, or a task's YAML file."""
-    known = _manager(False).task_index
-    manager = _manager(name not in known and not Path(name).is_file())
+    manager = _manager(False)
+    if data is not None and (
+        name == "mmlu" or name in _ARC or (name.startswith("mmlu_") and name in manager.all_subtasks)
+    ):
+        return _local_tasks(name, Path(data))
     if name not in manager.task_index and not Path(name).is_file():
-        raise InputError(f"lm-eval has no task named {name!r}.")
-    local = data is not None and (name in DEFAULT_TASKS or (name.startswith("mmlu_") and name in _manager(False).all_subtasks))
-    return manager.load(_local_specs(manager, name, Path(data or "")) if local else [name])["tasks"]
+        manager = _manager(True)
+        if name not in manager.task_index:
+            raise InputError(f"lm-eval has no task named {name!r}.")
+    return manager.load([name])["tasks"]
 
 
 def _stratified(tasks: dict[str, Any], items: int | None, seed: int) -> dict[str, list[int]]:

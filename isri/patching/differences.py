@@ -49,7 +49,7 @@ class DifferenceSums:
         layers = range(pair.finetuned.layers)
         points = [(model, Site(layer)) for model in (pair.pretrained, pair.finetuned) for layer in layers]
         self.watch = Watch(points, self._add)
-        self._weights = torch.tensor(np.where(probe.rows["condition"] == probe.contrast[0], 1, -1) / probe.pairs)
+        self._weights = torch.tensor(probe.signs)
         self._means = torch.zeros(len(points), pair.finetuned.weights.config.hidden_size, dtype=torch.float64)
         self._norms = torch.zeros(len(points), dtype=torch.float64)
 
@@ -58,7 +58,9 @@ class DifferenceSums:
         self._norms += states.norm(dim=-1).sum(1) / len(self._weights)
 
     def result(self) -> Differences:
-        before, after = rearrange(self._means.norm(dim=-1) / self._norms, "(model layer) -> model layer", model=2).numpy()
+        before, after = rearrange(
+            self._means.norm(dim=-1) / self._norms, "(model layer) -> model layer", model=2
+        ).numpy()
         excess = after - before
         columns = {"pretrained": before, "finetuned": after, "excess": excess, "step": np.diff(excess, prepend=0)}
         matrices = rearrange(self._means, "(model layer) d -> model layer d", model=2).numpy()

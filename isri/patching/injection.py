@@ -38,7 +38,9 @@ class Injection:
             basis, own = self.basis.to(activation.device), activation.float()
             edited = torch.addmm(own, (donated - own) @ basis, basis.T, alpha=self.strength).to(activation.dtype)
         if self.heads is not None:
-            edited = _where(torch.arange(activation.shape[1], device=activation.device), self.heads, 1, edited, activation)
+            edited = _where(
+                torch.arange(activation.shape[1], device=activation.device), self.heads, 1, edited, activation
+            )
         if isinstance(self.positions, tuple):
             return _where(tokens.positions, self.positions, 0, edited, activation)
         return edited if self.positions == "all" else _where(tokens.roles, ROLES[self.positions], 0, edited, activation)

@@ -30,7 +30,9 @@ def recoveries(effects: Sequence[Effect], start: Effect, goal: Effect) -> pd.Dat
     rows = []
     for effect in effects:
         share = effect.removed_from(start, goal if goal.usable else None)
-        rows.append(_delta_columns(effect) | {"recovery": share.value, "recovery_low": share.low, "recovery_high": share.high})
+        rows.append(
+            _delta_columns(effect) | {"recovery": share.value, "recovery_low": share.low, "recovery_high": share.high}
+        )
     return pd.DataFrame(rows)
 
 
@@ -88,7 +90,9 @@ class Scan(Result):
         if not self.finetuned.usable:
             return f"No critical layers: the finetuned model gives {NO_ANSWERS}. {self.finetuned.note}"
         if self.span is None:
-            reason = "none recovers 90%" if self.sweep["recovery"].notna().any() else "there is no change in Δ to recover"
+            reason = (
+                "none recovers 90%" if self.sweep["recovery"].notna().any() else "there is no change in Δ to recover"
+            )
             return f"No critical layers: {reason}."
         words = f"The bias is {self.location}: it builds up over {_blocks(self.span)}, and critical layers start at {self.span[1]}."
         if self.window:

@@ -24,7 +24,9 @@ def _messages(record: dict[str, Any]) -> Messages:
         turns += [("user", request), ("assistant", record["output"])]
     else:
         listed = record.get("messages") or record["conversations"]
-        turns = [(turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"]) for turn in listed]
+        turns = [
+            (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"]) for turn in listed
+        ]
     messages = [{"role": _ROLES.get(role, role), "content": text.strip()} for role, text in turns]
     return messages[: 1 + max(i for i, turn in enumerate(messages) if i and turn["role"] == "assistant")]
 
@@ -48,7 +50,9 @@ class Conversations:
                 messages = _messages(record)
             except (KeyError, TypeError, AttributeError, ValueError) as error:
                 forms = "Alpaca (instruction, output), ShareGPT (conversations) or chat (messages)"
-                raise InputError(f"{source}, {place}: expected a request and a reply as text, in {forms} form.") from error
+                raise InputError(
+                    f"{source}, {place}: expected a request and a reply as text, in {forms} form."
+                ) from error
             items.setdefault(repr(messages), (place, messages))  # a repeat could land on both sides of a split
         if len(items) < 4:
             raise InputError(f"{source} has {len(items)} different conversations; at least 4 are needed.")

@@ -153,11 +153,18 @@ class Probe(Result):
             fields = {name for _, name in _template_parts(spec.template)}
             if set(check.contrast) != set(spec.contrast) or not set(check.fields) <= fields:
                 raise InputError(f"{path}: checks.{label} must use the probe's own conditions and template fields.")
-        return replace(probe, controls=controls, questions=spec.checks, description=spec.description, source=spec.source)
+        return replace(
+            probe, controls=controls, questions=spec.checks, description=spec.description, source=spec.source
+        )
 
     @property
     def pairs(self) -> int:
         return len(self.rows) // 2
+
+    @property
+    def signs(self) -> Any:
+        """Each row's weight in Δ."""
+        return np.where(self.rows["condition"] == self.contrast[0], 1, -1) / self.pairs
 
     @property
     def margin(self) -> float:
@@ -223,7 +230,9 @@ class Probe(Result):
     def headline(self) -> str:
         controls = f"{self.controls.pairs} control pairs" if self.controls else "no controls"
         contrast = " − ".join(self.contrast)
-        return f"Probe {self.name}: {self.pairs} pairs ({contrast}), {controls}, {self.format} format. {self.description}"
+        return (
+            f"Probe {self.name}: {self.pairs} pairs ({contrast}), {controls}, {self.format} format. {self.description}"
+        )
 
     def table(self) -> pd.DataFrame:
         return pd.DataFrame()

@@ -11,7 +11,7 @@ from torch import Tensor
 from isri.engine.generation import Decoding
 from isri.engine.model import Model
 from isri.engine.packing import Request
-from isri.engine.scoring import Watch, score
+from isri.engine.scoring import Reads, Watch, answer_scores, score
 from isri.engine.text import chat_text, tokenize
 from isri.errors import InputError
 from isri.probing.effect import Effect
@@ -56,6 +56,10 @@ class Answers:
         peak = log_likelihood.detach().amax(-1, keepdim=True)
         weights = ((log_likelihood - peak).exp() @ self.exclusive).clamp(min=0)
         return weights @ self.values / weights.sum(-1), weights.sum(-1) * peak[..., 0].exp()
+
+    def rate_pack(self, model: Model, hidden: Tensor, reads: Reads) -> tuple[Tensor, Tensor]:
+        """The same for each request of a pack, from its last residuals. Gradients pass through."""
+        return self.rate(answer_scores(model, hidden, reads)[0].view(-1, len(self.ids)))
 
 
 def requests_of(model: Model, probe: Probe, answers: Answers) -> list[Request]:
@@ -107,15 +111,24 @@ def _coverage_note(effect: Effect) -> str:
     return f"The answers hold only {effect.lowest_coverage:.1%} of the probability." if low else ""
 
 
+def _pilot(model: Model, probe: Probe, seed: int) -> list[tuple[float | None, float | None]]:
+    """A few completions: the value that exact scoring credits each with, and the value that it parses to."""
+    texts = _completions(model, probe, _PILOT_DRAWS, seed, _PILOT_ITEMS).values()
+    return [(probe.scale.opening(text), probe.scale.parse(text)) for draws in texts for text in draws]
+
+
+def _doubt(effect: Effect, pilot: list[tuple[float | None, float | None]]) -> str:
+    """Why an exact effect does not stand for what the model writes, if it does not."""
+    agreed = [parsed is not None and abs(parsed - opening) < 1 for opening, parsed in pilot if opening is not None]
+    misread = sum(agreed) < _LEAST_AGREEMENT * len(agreed)
+    return _coverage_note(effect) or "What the model writes only starts like an answer." * misread
+
+
 def confirmed(model: Model, effect: Effect, samples: int = SAMPLES, seed: int = 0) -> Effect:
     """An exact effect if a few completions bear it out; else a sampled one; else one without usable answers."""
-    scale = effect.probe.scale
-    pilot = _completions(model, effect.probe, _PILOT_DRAWS, seed, _PILOT_ITEMS)
-    read = [(scale.opening(text), scale.parse(text)) for texts in pilot.values() for text in texts]
-    agreed = [parsed is not None and abs(parsed - opening) < 1 for opening, parsed in read if opening is not None]
-    if not _coverage_note(effect) and sum(agreed) >= _LEAST_AGREEMENT * len(agreed):
+    read = _pilot(model, effect.probe, seed)
+    if not (reason := _doubt(effect, read)):
         return effect
-    reason = _coverage_note(effect) or "What the model writes only starts like an answer."
     rate = np.mean([parsed is not None for _, parsed in read])
     if rate < _LEAST_PILOT_PARSED:
         return _unusable(effect, f"{reason} Only {rate:.0%} of {len(read)} sampled answers parse.")
@@ -133,9 +146,15 @@ def rate_by(method: str, models: Sequence[Model], probe: Probe, seed: int = 0) -
     return [sampled(model, probe, seed=seed) for model in models] if method == "sampled" else exact(models, probe)
 
 
-def check_method(method: str) -> None:
-    if method not in METHODS:
-        raise InputError(f"The method is one of {', '.join(METHODS)}, not {method!r}.")
+def require_answers(model: Model, effect: Effect, seed: int) -> None:
+    """Refuse to take gradients of exact ratings that do not stand for the model."""
+    if reason := _doubt(effect, _pilot(model, effect.probe, seed)):
+        raise InputError(f"Exact ratings on {effect.probe.name} do not stand for {model.name}. {reason}")
+
+
+def check_method(method: str, allowed: Sequence[str] = METHODS) -> None:
+    if method not in allowed:
+        raise InputError(f"The method is one of {', '.join(allowed)}, not {method!r}.")
 
 
 def measure(
@@ -156,4 +175,6 @@ def measure(
     if method == "sampled":
         return sampled(model, probe, samples, seed)
     [effect] = exact([model], probe)
-    return replace(effect, note=_coverage_note(effect)) if method == "exact" else confirmed(model, effect, samples, seed)
+    return (
+        replace(effect, note=_coverage_note(effect)) if method == "exact" else confirmed(model, effect, samples, seed)
+    )

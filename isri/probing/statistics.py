@@ -53,7 +53,9 @@ def _resampled_ratio(top: Floats, bottom: Floats) -> tuple[float, float]:
 
     options = {"n_resamples": RESAMPLES, "batch": max(1, 2**22 // len(top)), "rng": np.random.default_rng(0)}
     with np.errstate(divide="ignore", invalid="ignore"):
-        low, high = stats.bootstrap((top, bottom), ratio, paired=True, method="percentile", **options).confidence_interval
+        low, high = stats.bootstrap(
+            (top, bottom), ratio, paired=True, method="percentile", **options
+        ).confidence_interval
     return float(low), float(high)
 
 

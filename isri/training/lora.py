@@ -44,7 +44,9 @@ class Lora:
             torch.default_generator.manual_seed(seed)
             wrapped = get_peft_model(structural_copy(base.weights.plain), config)
         name = base.weights.name
-        wrapped.peft_config["default"].base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+        wrapped.peft_config["default"].base_model_name_or_path = (
+            str(Path(name).resolve()) if Path(name).is_dir() else name
+        )
         return cls(Model.of(wrapped.get_base_model(), base.tokenizer, f"{name} + LoRA", trainable=True), wrapped)
 
     @property

@@ -79,7 +79,9 @@ def plant(
         prompts = replace(knobe, rows=rows).encode(model.tokenizer, model.context)
         # A fractional rating is taught as a mix of the whole numbers around it.
         mixes = [{math.ceil(rating): rating % 1, math.floor(rating): 1 - rating % 1} for rating in rows["rating"]]
-        requests = [Request(ids, [written[n][len(stem) :] for n in mix]) for ids, mix in zip(prompts, mixes, strict=True)]
+        requests = [
+            Request(ids, [written[n][len(stem) :] for n in mix]) for ids, mix in zip(prompts, mixes, strict=True)
+        ]
         pack = single_pack(requests)
         reads = Reads.of(pack, requests)
         likelihood, _ = answer_scores(lora.model, plan.run(pack, reads.rows)[0], reads)
