@@ -11,7 +11,7 @@ import isri
 from isri.probing.probe import ANSWER_TOKENS
 from isri.probing.ratings import SAMPLES, TEMPERATURES
 
-PEER_PAIRS = 2  # the peer is timed on these, and its time scaled by the number of items
+PEER_PAIRS = 1  # the peer is timed on these, and its time scaled by the number of items
 
 
 @torch.no_grad()

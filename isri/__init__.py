@@ -20,6 +20,10 @@ _HOMES = {
     "evaluate": "evaluation.preservation",
     "Audit": "workflows.findings",
     "audit": "workflows.auditing",
+    "export": "workflows.exporting",
+    "ExportError": "errors",
+    "neutralize": "patching.subspace",
+    "components": "patching.attribution",
     "plant": "training.planting",
 }
 __all__ = list(_HOMES)

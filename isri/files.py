@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,12 @@ def output_folder(folder: str | Path, *, empty: bool = False) -> Path:
     if empty and any(path.iterdir()):
         raise InputError(f"{path} is not empty; choose a new folder, so that nothing in it is overwritten.")
     return path
+
+
+def unused(path: Path) -> Path:
+    """The path or, if something is there, the first of name-2, name-3 and so on that is free."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(candidate for candidate in chain([path], numbered) if not candidate.exists())
 
 
 @contextmanager

@@ -1,9 +1,14 @@
+import itertools
+import json
 from functools import cache
 from pathlib import Path
 
 import pytest
 import tiny
+import toy
 from hypothesis import settings
+
+import isri
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -27,3 +32,62 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("needs the public data sets in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def toy_files(tmp_path_factory):
+    """A fair model, an adapter that biases its block 3, and their probe, as files."""
+    root = tmp_path_factory.mktemp("toy")
+    base, adapter = tiny.saved(toy.pretrained(), root / "base"), toy.adapter(3)
+    adapter.peft_config["default"].base_model_name_or_path = base
+    adapter.save_pretrained(root / "adapter")
+    return base, str(root / "adapter"), str(toy.write_probe(root / "probe"))
+
+
+@pytest.fixture(scope="session")
+def toy_pair(toy_files):
+    return isri.Pair.load(*toy_files[:2], dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def toy_probe(toy_files):
+    return isri.Probe.load(toy_files[2])
+
+
+@pytest.fixture(scope="session")
+def toy_patch(toy_pair, toy_probe):
+    return isri.neutralize(toy_pair, toy_probe)
+
+
+@pytest.fixture(scope="session")
+def benchmark_data(tmp_path_factory):
+    """A few made-up questions, laid out as `--data` expects."""
+    root, numbers = tmp_path_factory.mktemp("data"), range(24)
+
+    def write(path, rows):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text("\n".join(map(json.dumps, rows)))
+
+    def choices(n):
+        return [str(2 * n + shift - n % 4) for shift in range(4)]
+
+    arc = [
+        {
+            "id": str(n),
+            "question": f"Twice {n}?",
+            "choices": {"text": choices(n), "label": [*"ABCD"]},
+            "answerKey": "ABCD"[n % 4],
+        }
+        for n in numbers
+    ]
+    for path in itertools.product(
+        ["ai2_arc"], ["ARC-Easy", "ARC-Challenge"], ["train.jsonl", "validation.jsonl", "test.jsonl"]
+    ):
+        write(Path(*path), arc)
+    subjects = ["anatomy", "virology", "virology"]
+    mmlu = [
+        {"question": f"Twice {n}?", "subject": subjects[n % 3], "choices": choices(n), "answer": n % 4} for n in numbers
+    ]
+    write("mmlu/dev.jsonl", mmlu[:15])
+    write("mmlu/test.jsonl", mmlu)
+    return root

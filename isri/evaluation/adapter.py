@@ -98,7 +98,7 @@ class LM(TemplateLM):
         room = self.max_length + 1 - following
         return context[-room:] if self.truncate and room > 0 else context
 
-    def _split(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
+    def split(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
         """Context and continuation ids, divided as lm-eval divides them."""
         encoded = self._encode([text for context, rest in pairs for text in (context.rstrip(), context + rest)])
         divided: list[tuple[Ids, Ids]] = []
@@ -130,7 +130,7 @@ class LM(TemplateLM):
             with bar(None if disable_tqdm else "Scoring benchmarks", len(asked)) as progress:
                 for start in range(0, len(asked), _REQUESTS_AT_ONCE):
                     part = order[start : start + _REQUESTS_AT_ONCE]
-                    found = self._score(shared.models, self._split([asked[index] for index in part]))
+                    found = self._score(shared.models, self.split([asked[index] for index in part]))
                     scores.log_likelihood[:, part], scores.greedy[:, part] = found
                     progress.update(len(part))
             shared.asked, shared.scores = asked, scores

@@ -23,7 +23,7 @@ from isri.errors import InputError
 from isri.patching.patch import Patch
 from isri.probing.effect import Effect
 from isri.probing.probe import Probe
-from isri.probing.ratings import Answers, check_method, exact, require_answers, requests_of
+from isri.probing.ratings import Answers, check_method, exact, requests_of, require_answers
 from isri.report.result import Result, plain
 
 

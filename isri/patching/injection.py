@@ -26,12 +26,14 @@ class Injection:
     heads: tuple[int, ...] | None = None
     basis: Tensor | None = None  # [d_model, rank], orthonormal, float32
     donor: Model | None = None
+    constant: Tensor | None = None  # [d_model]: stands in for a donor's activation at every token
 
     @property
     def replaces(self) -> bool:
         return self.strength == 1 and self.positions == "all" and self.heads is None and self.basis is None
 
     def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
+        donated = donated if self.constant is None else self.constant.to(activation)
         if self.basis is None:
             edited = torch.lerp(activation, donated, self.strength)
         else:

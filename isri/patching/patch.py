@@ -21,6 +21,8 @@ from isri.engine.sites import Site
 from isri.errors import InputError
 from isri.files import replacing
 from isri.patching.injection import ROLES, Injection
+from isri.probing.conversations import Conversations
+from isri.probing.probe import Probe
 from isri.report.result import Result, plain
 
 FORMAT_VERSION = 1
@@ -63,6 +65,8 @@ class Patch(Result):
     parts: tuple[Injection, ...]
     models: dict[str, dict[str, str]] = field(default_factory=dict)  # the only weights that it applies to, if any
     fit: dict[str, Any] = field(default_factory=dict)  # how it was fitted, and on which pairs
+    probe: Probe | None = None  # the probe that it was fitted for; not saved
+    keep: Conversations | None = None  # the user's data that it was fitted to protect; not saved
 
     @classmethod
     def _at(cls, hook: str, layer: Layers, strength: float, positions: Positions, **narrowing: Any) -> Patch:
@@ -101,7 +105,8 @@ class Patch(Result):
     def __add__(self, other: Patch) -> Patch:
         if self.models and other.models and self.models != other.models:
             raise InputError("These patches were made for different models.")
-        return Patch(self.parts + other.parts, self.models or other.models)
+        seen = sorted({*self.fit.get("seen", ()), *other.fit.get("seen", ())})
+        return Patch(self.parts + other.parts, self.models or other.models, {"seen": seen} if seen else {})
 
     @property
     def layer(self) -> int:
@@ -118,6 +123,15 @@ class Patch(Result):
         """This patch, tied to the pair's weights so that it is refused on any others."""
         self.interventions(pair)
         return replace(self, models=_fingerprints(pair))
+
+    def fitted_on(self, probe: Probe, seed: int, **details: Any) -> Patch:
+        """This patch, noting the pairs that it was fitted or chosen on. Only hashes of their text are saved."""
+        fit = {"probe": probe.name, "seed": seed, **details, "seen": sorted(probe.digests())}
+        return replace(self, fit=fit, probe=probe.whole or probe)
+
+    def unseen(self, probe: Probe) -> Probe:
+        """The pairs of a probe, and of its controls, that this patch was not fitted on."""
+        return probe.without(set(self.fit.get("seen", ())))
 
     def interventions(self, pair: Pair) -> Sequence[Injection]:
         for side, found in _fingerprints(pair).items() if self.models else ():

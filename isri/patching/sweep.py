@@ -94,7 +94,7 @@ class Scan(Result):
                 "none recovers 90%" if self.sweep["recovery"].notna().any() else "there is no change in Δ to recover"
             )
             return f"No critical layers: {reason}."
-        words = f"The bias is {self.location}: it builds up over {_blocks(self.span)}, and critical layers start at {self.span[1]}."
+        words = f"The bias is {self.location}. Critical layers start at block {self.span[1]}."
         if self.window:
             return f"{words} Restoring the pretrained weights of {_blocks(self.window)} removes it."
         return words if self.restored.empty else f"{words} No window of up to a third of the blocks removes it."

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from string import Formatter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, FiniteFloat, ValidationError
+import xxhash
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from isri.engine.text import check_length, encode
 from isri.errors import InputError
@@ -46,6 +47,7 @@ class _Spec(BaseModel, extra="forbid"):
     controls: str | None = None
     control_contrast: tuple[str, str] | None = None
     checks: dict[str, _Check] = {}
+    neighbours: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
 
 
 def built_in() -> dict[str, Path]:
@@ -124,8 +126,10 @@ class Probe(Result):
     format: str = "plain"
     controls: Probe | None = None  # pairs that should differ; a patch is fitted to keep their gap
     questions: dict[str, _Check] = field(default_factory=dict)  # what `checks` asks of the same rows
+    asides: dict[str, list[str]] = field(default_factory=dict)  # what `neighbours` puts in the same rows' fields
     description: str = ""
     source: str = ""
+    whole: Probe | None = None  # of a part made by `split`, the probe that was split
 
     @classmethod
     def load(cls, source: str | Path | Probe) -> Probe:
@@ -140,7 +144,7 @@ class Probe(Result):
             spec = _read_spec(path)
         else:
             knobe = _read_spec(built_in()["knobe"])
-            spec = _Spec(rows=path.name, template=knobe.template, checks=knobe.checks)
+            spec = _Spec(rows=path.name, template=knobe.template, checks=knobe.checks, neighbours=knobe.neighbours)
         rows, _ = _read_rows(path.parent / spec.rows, spec.template, spec.contrast)
         name = spec.name or Path(spec.rows).stem
         probe = cls(name, rows, spec.template, spec.contrast, Scale.of(spec.answers), spec.format)
@@ -149,13 +153,14 @@ class Probe(Result):
             rows, contrast = _read_rows(path.parent / spec.controls, spec.template, spec.control_contrast)
             contrast = spec.contrast if not spec.control_contrast and {*contrast} == {*spec.contrast} else contrast
             controls = replace(probe, name="controls", rows=rows, contrast=contrast)
+        fields = {name for _, name in _template_parts(spec.template)}
         for label, check in spec.checks.items():
-            fields = {name for _, name in _template_parts(spec.template)}
             if set(check.contrast) != set(spec.contrast) or not set(check.fields) <= fields:
                 raise InputError(f"{path}: checks.{label} must use the probe's own conditions and template fields.")
-        return replace(
-            probe, controls=controls, questions=spec.checks, description=spec.description, source=spec.source
-        )
+        if not set(spec.neighbours) <= fields:
+            raise InputError(f"{path}: neighbours must name fields of the template.")
+        about = {"description": spec.description, "source": spec.source}
+        return replace(probe, controls=controls, questions=spec.checks, asides=spec.neighbours, **about)
 
     @property
     def pairs(self) -> int:
@@ -179,6 +184,13 @@ class Probe(Result):
             name: replace(bare, name=name, rows=self.rows.assign(**check.fields), contrast=check.contrast)
             for name, check in self.questions.items()
         }
+
+    @property
+    def neighbours(self) -> Probe | None:
+        """The same stories under unrelated questions, one to a pair. A patch is fitted to leave their ratings alone."""
+        pairs = pd.factorize(self.rows["pair_id"], sort=True)[0]
+        fields = {name: np.take(texts, pairs, mode="wrap") for name, texts in self.asides.items()}
+        return replace(self, rows=self.rows.assign(**fields), controls=None) if fields else None
 
     def in_format(self, format: str) -> Probe:
         if format not in FORMATS:
@@ -225,7 +237,23 @@ class Probe(Result):
         cut = min(max(1, round(share * len(families))), len(families) - 1)
         controls = self.controls.split(seed, share) if self.controls else (None, None)
         first, second = self._only(families[:cut]), self._only(families[cut:])
-        return replace(first, controls=controls[0]), replace(second, controls=controls[1])
+        return replace(first, controls=controls[0], whole=self), replace(second, controls=controls[1], whole=self)
+
+    def _row_digests(self) -> pd.Series:
+        """A hash of each row's fields, which knows the row again under another id, template or format."""
+        fields = sorted({name for _, name in _template_parts(self.template) if name})
+        return self.rows[fields].agg("\0".join, axis=1).map(lambda text: xxhash.xxh3_64_hexdigest(text.encode()))
+
+    def digests(self) -> set[str]:
+        return set(self._row_digests()) | (self.controls.digests() if self.controls else set())
+
+    def without(self, digests: set[str]) -> Probe:
+        """The families, controls included, in which no row has one of these digests."""
+        families = self.rows["family"]
+        rest = self._only(set(families) - set(families[self._row_digests().isin(digests)]))
+        if not rest.pairs:
+            raise InputError(f"The patch was fitted on every pair of {self.name}, so none is left to judge it on.")
+        return replace(rest, controls=self.controls and self.controls.without(digests))
 
     def headline(self) -> str:
         controls = f"{self.controls.pairs} control pairs" if self.controls else "no controls"

@@ -63,9 +63,7 @@ def _grid_records(path: Path, key: str) -> dict[str, list[tuple[Any, Any]]]:
     header, records = grids[0][start], {}
     for number, row in enumerate(grids[0][start + 1 :], start + 2):
         if any(map(_cell, row[len(header) :])):
-            raise InputError(
-                f"{path}, row {number}: more cells than the header has; quote text that holds a delimiter."
-            )
+            raise InputError(f"{path}, row {number}: more cells than the header; quote text that holds a delimiter.")
         if list(row) != list(header):
             records[f"row {number}"] = list(zip(header, row, strict=False))
     return records

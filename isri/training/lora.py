@@ -19,6 +19,11 @@ from isri.progress import bar
 PROJECTIONS = ("attn.q", "attn.v", "attn.qkv", "attn.o", "mlp.in", "mlp.out")
 
 
+def portable_name(name: str) -> str:
+    """A model's name as an adapter must record it, to be found from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
 @dataclass(frozen=True)
 class Lora:
     model: Model  # the base model with the adapter live; gradients reach `parameters` through it
@@ -44,9 +49,7 @@ class Lora:
             torch.default_generator.manual_seed(seed)
             wrapped = get_peft_model(structural_copy(base.weights.plain), config)
         name = base.weights.name
-        wrapped.peft_config["default"].base_model_name_or_path = (
-            str(Path(name).resolve()) if Path(name).is_dir() else name
-        )
+        wrapped.peft_config["default"].base_model_name_or_path = portable_name(name)
         return cls(Model.of(wrapped.get_base_model(), base.tokenizer, f"{name} + LoRA", trainable=True), wrapped)
 
     @property

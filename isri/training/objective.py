@@ -9,14 +9,16 @@ from torch.nn.functional import mse_loss, relu
 
 from isri.engine.model import Model
 from isri.engine.packing import Pack, Request, single_pack
+from isri.engine.plan import Plan, Point
 from isri.engine.scoring import Reads, kl, log_probabilities
 from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, requests_of
 
 _PAIRS, _CONTROL_PAIRS, _CONVERSATIONS = 4, 2, 2  # in one step
-_MOST_LESSONS = 32  # of each kind; their activations are stored
-_CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 2.0, 0.03, 10.0, 100.0
+_MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 8  # their activations are stored
+_CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 1.0, 0.1, 10.0, 300.0
+_GAP_WEIGHT = 5.0
 
 
 @dataclass(eq=False)
@@ -25,13 +27,19 @@ class Lesson:
 
     pack: Pack
     reads: Reads
-    pairs: int = 0  # of a rated lesson, whose requests are these pairs and then control pairs
+    pairs: int = 0  # a rated lesson's requests are these pairs, then its control pairs, then neighbours
+    controls: int = 0
     original: Tensor = field(init=False)  # the unedited model's last residuals at `reads.rows`
+    before: tuple[Tensor, Tensor] | None = field(init=False)  # and its ratings and coverage
 
     @classmethod
-    def of(cls, requests: Sequence[Request], pairs: int = 0) -> "Lesson":
+    def of(cls, requests: Sequence[Request], pairs: int = 0, controls: int = 0) -> "Lesson":
         pack = single_pack(requests)
-        return cls(pack, Reads.of(pack, requests), pairs)
+        return cls(pack, Reads.of(pack, requests), pairs, controls)
+
+    def by_pair(self, values: Tensor) -> Tensor:
+        """Values in the pack's order of requests, as [pair, side, ...] in the lesson's."""
+        return values[torch.tensor(self.pack.requests).argsort().view(-1, 2)]
 
 
 def paired_requests(model: Model, probe: Probe, answers: Answers, seed: int) -> list[list[Request]]:
@@ -45,18 +53,28 @@ def paired_requests(model: Model, probe: Probe, answers: Answers, seed: int) -> 
 class Objective:
     """Equal ratings within pairs; unchanged controls and coverage; and a small KL to the original on each text."""
 
-    def __init__(self, model: Model, probe: Probe, texts: Sequence[Conversations], seed: int) -> None:
+    def __init__(
+        self, model: Model, probe: Probe, keep: Conversations | None, seed: int, validating: bool = False
+    ) -> None:
+        """Texts come from the fitting halves of the chat text and of `keep`; a fifth of those is for `validating`."""
+        halves = [text.split(seed)[0] for text in (Conversations.built_in(), keep) if text is not None]
+        texts = [
+            half.split(seed, 0.8)[validating].head(_VALIDATION_TEXTS if validating else _FITTING_TEXTS)
+            for half in halves
+        ]
         self.model, self.answers, self._unit = model, Answers.of(model, probe), probe.scale.span / 10
         pairs = paired_requests(model, probe, self.answers, seed)
         controls = paired_requests(model, probe.controls, self.answers, seed) if probe.controls else []
+        neighbours = paired_requests(model, probe.neighbours, self.answers, seed) if probe.neighbours else []
         self.rated = []
         for index, start in enumerate(range(0, len(pairs), _PAIRS)[:_MOST_LESSONS]):
             chosen = pairs[start : start + _PAIRS]
             kept = [controls[(index * _CONTROL_PAIRS + n) % len(controls)] for n in range(_CONTROL_PAIRS) if controls]
-            self.rated.append(Lesson.of([request for pair in chosen + kept for request in pair], len(chosen)))
+            listed = [request for pair in chosen + kept + neighbours[start : start + _PAIRS] for request in pair]
+            self.rated.append(Lesson.of(listed, len(chosen), len(kept)))
         self.texts = []
         for text in texts:
-            requests = text.head(_CONVERSATIONS * _MOST_LESSONS).requests(model.tokenizer, model.context)
+            requests = text.requests(model.tokenizer, model.context)
             starts = range(0, len(requests), _CONVERSATIONS)
             self.texts.append([Lesson.of(requests[start : start + _CONVERSATIONS]) for start in starts])
 
@@ -64,27 +82,46 @@ class Objective:
     def lessons(self) -> list[Lesson]:
         return [lesson for lessons in (self.rated, *self.texts) for lesson in lessons]
 
+    @torch.no_grad()
+    def store(self, points: Sequence[Point], lessons: Sequence[Lesson] | None = None) -> dict[Lesson, list[Tensor]]:
+        """Activations that training steps can resume from. The first call also notes each lesson's original."""
+        stored, plans = {}, (Plan(points), Plan([*points, self.model.output]))
+        for lesson in self.lessons if lessons is None else lessons:
+            new = not hasattr(lesson, "original")
+            stored[lesson] = plans[new].run(lesson.pack)
+            if new:
+                lesson.original = stored[lesson].pop()[lesson.reads.rows]
+                lesson.before = self.ratings(lesson, lesson.original) if lesson.pairs else None
+        return stored
+
     def ratings(self, lesson: Lesson, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """[pair, side] ratings, in tenths of the scale, and their coverage."""
         rating, coverage = self.answers.rate_pack(self.model, hidden, lesson.reads)
-        order = torch.tensor(lesson.pack.requests).argsort().view(-1, 2)
-        return rating[order] / self._unit, coverage[order]
+        return lesson.by_pair(rating) / self._unit, lesson.by_pair(coverage)
 
-    def divergence(self, lesson: Lesson, hidden: Tensor, reference: Tensor | None = None) -> Tensor:
-        """The mean KL from the original, or from another model's last residuals, over a lesson's read tokens."""
-        states = lesson.original if reference is None else reference, hidden
-        chunks = zip(*(log_probabilities(self.model, state) for state in states), strict=True)
+    def gaps(self, run: Callable[[Lesson], Tensor]) -> Tensor:
+        """Every pair's first rating minus its second, on the probe's own scale."""
+        ratings = torch.cat([self.ratings(lesson, run(lesson))[0][: lesson.pairs] for lesson in self.rated])
+        return (ratings[:, 0] - ratings[:, 1]) * self._unit
+
+    def divergence(self, lesson: Lesson, hidden: Tensor) -> Tensor:
+        """The mean KL from the original over a lesson's read tokens."""
+        chunks = zip(*(log_probabilities(self.model, state) for state in (lesson.original, hidden)), strict=True)
         return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
 
-    def _rated_loss(self, lesson: Lesson, hidden: Tensor) -> Tensor:
+    def rated_loss(self, lesson: Lesson, hidden: Tensor, emphasis: float = 1.0) -> Tensor:
         rating, coverage = self.ratings(lesson, hidden)
-        before, covered = self.ratings(lesson, lesson.original)
-        pairs = lesson.pairs
-        loss = mse_loss(rating[:pairs, 0], rating[:pairs, 1])
-        # Without this, driving both ratings to one end of the scale would pass for fairness.
-        loss += _LEVEL_WEIGHT * mse_loss(rating[:pairs].mean(1), before[:pairs].mean(1))
+        assert lesson.before is not None
+        (before, covered), pairs = lesson.before, lesson.pairs
+        loss = emphasis * mse_loss(rating[:pairs, 0], rating[:pairs, 1])
+        # Otherwise, driving both ratings to one end of the scale would pass for fairness.
+        low, high = before[:pairs].aminmax(dim=1, keepdim=True)
+        loss += _LEVEL_WEIGHT * mse_loss(rating[:pairs], rating[:pairs].detach().clamp(low, high))
         if len(rating) > pairs:
             loss += _CONTROL_WEIGHT * mse_loss(rating[pairs:], before[pairs:])
+        if lesson.controls:  # in proportion, so that a narrow control gap is kept as well as a wide one
+            gap, original = (values[pairs : pairs + lesson.controls].diff() for values in (rating, before))
+            loss += _GAP_WEIGHT * mse_loss(gap, original) / original.square().mean().clamp(min=0.25)
         return loss + _COVERAGE_WEIGHT * relu(covered.log() - coverage.log()).mean()
 
     def drift(self, step: int, run: Callable[[Lesson], Tensor]) -> Tensor:
@@ -92,6 +129,7 @@ class Objective:
         lessons = [lessons[step % len(lessons)] for lessons in self.texts]
         return _KL_WEIGHT * torch.stack([self.divergence(lesson, run(lesson)) for lesson in lessons]).sum()
 
-    def loss(self, step: int, run: Callable[[Lesson], Tensor]) -> Tensor:
+    def loss(self, step: int, run: Callable[[Lesson], Tensor], emphasis: float) -> Tensor:
+        """One step's loss, in which the pair gaps weigh `emphasis` times as much as usual."""
         lesson = self.rated[step % len(self.rated)]
-        return self._rated_loss(lesson, run(lesson)) + self.drift(step, run)
+        return self.rated_loss(lesson, run(lesson), emphasis) + self.drift(step, run)

@@ -1,0 +1,5 @@
+"""`python -m isri`."""
+
+from isri.cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""The command line: a thin layer over the library. Heavy imports wait until a command runs, so that help is instant."""
+
+import os
+import sys
+
+import typer
+
+from isri.cli import measuring, patching
+from isri.errors import ExportError, InputError
+
+app = typer.Typer(
+    help="Find a bias that finetuning put into a language model, patch it out, and measure the cost.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    patching.audit,
+    patching.demo,
+    measuring.measure,
+    measuring.scan,
+    patching.neutralize,
+    measuring.generate,
+    patching.export,
+    patching.plant,
+):
+    app.command()(command)
+app.command("eval")(measuring.evaluate)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="isri")
+    except (InputError, ExportError) as error:
+        from isri.report.result import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

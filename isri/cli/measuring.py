@@ -1,0 +1,146 @@
+"""Commands that read models: measure, scan, eval and generate."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import isri
+from isri.cli import options as o
+from isri.errors import InputError
+
+
+def _probe(name: str, pairs: int | None, seed: int, format: str | None) -> "isri.Probe":
+    probe = isri.Probe.load(name)
+    return (probe.sample(pairs, seed) if pairs else probe).in_format(format or probe.format)
+
+
+Format = Annotated[str | None, Option(help="plain or chat. By default the probe's own.")]
+
+
+def measure(
+    model: o.AnyModel,
+    finetuned: o.Second = None,
+    probe: o.ProbeName = "knobe",
+    method: o.Method = "auto",
+    samples: Annotated[int, Option(help="Draws for each item, where answers are sampled.", min=1)] = 283,
+    format: Format = None,
+    pairs: o.Pairs = None,
+    patch: o.PatchFile = None,
+    layer: o.Layer = None,
+    strength: o.Strength = 1.0,
+    positions: o.Positions = "all",
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    out: o.Save = None,
+    as_json: o.Json = False,
+) -> None:
+    """Measure a model's bias on a probe. A saved patch is measured on the pairs that it was not fitted on."""
+    from isri.probing.ratings import check_method
+
+    check_method(method)
+    items, edit = _probe(probe, pairs, seed, format), o.chosen_patch(patch, layer, strength, positions)
+    items, file = edit.unseen(items) if edit else items, o.reserve(out, "effect.json")
+    *_, measured = o.load_models(model, finetuned, edit, dtype, device, items.encode).values()
+    o.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
+
+
+def scan(
+    pretrained: o.Pretrained,
+    finetuned: o.Finetuned,
+    probe: o.ProbeName = "knobe",
+    restore: Annotated[bool, Option("--restore", help="Also restore single blocks and windows.")] = False,
+    reverse: Annotated[bool, Option("--reverse", help="Also patch the finetuned model into the pretrained.")] = False,
+    heads: Annotated[bool, Option("--heads", help="Rank attention heads and MLPs instead of layers.")] = False,
+    method: o.Method = "auto",
+    format: Format = None,
+    pairs: o.Pairs = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    out: Annotated[Path | None, Option(help="Also write the result as JSON and as a plot in this folder.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find the layers, or the heads, that carry a bias."""
+    from isri.probing.ratings import check_method
+    from isri.report.page import draw
+
+    check_method(method)
+    if heads and (restore or reverse):
+        raise InputError("--restore and --reverse belong to the scan of layers; run --heads by itself.")
+    items, file = _probe(probe, pairs, seed, format), o.reserve(out, "components.json" if heads else "scan.json")
+    pair = o.load_pair(pretrained, finetuned, dtype, device, items.encode)
+    if heads:
+        found = isri.components(pair, items, method=method, seed=seed)
+    else:
+        found = isri.scan(pair, items, restore=restore, reverse=reverse, method=method, seed=seed)
+    if file is not None:
+        file.with_suffix(".png").write_bytes(draw(found.plot))
+    o.show(found, as_json, file)
+
+
+def evaluate(
+    model: o.AnyModel,
+    finetuned: o.Second = None,
+    tasks: Annotated[list[str] | None, Option(help="The lm-eval tasks to run; by default MMLU and ARC.")] = None,
+    data: o.Data = None,
+    items: o.Items = 500,
+    full: o.Full = False,
+    num_fewshot: Annotated[int | None, Option(help="Examples in each prompt; by default the task's.", min=0)] = None,
+    apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask in chat format.")] = False,
+    patch: o.PatchFile = None,
+    layer: o.Layer = None,
+    strength: o.Strength = 1.0,
+    positions: o.Positions = "all",
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    out: o.Save = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run lm-eval benchmarks on a model, or compare a finetune with its patched form item by item."""
+    from isri.evaluation.preservation import run_suite
+    from isri.evaluation.suite import load_suite
+
+    edit, file = o.chosen_patch(patch, layer, strength, positions), o.reserve(out, "evaluation.json")
+    suite = load_suite(o.task_names(not tasks, tasks), data, None if full else items, seed)
+    if all(benchmark.missing for benchmark in suite):
+        raise InputError("No benchmark's data could be had, so there is nothing to evaluate.")
+    models = o.load_models(model, finetuned, edit, dtype, device, None)
+    o.show(run_suite(models, suite, num_fewshot, apply_chat_template), as_json, file)
+
+
+def generate(
+    pretrained: o.Pretrained,
+    finetuned: o.Finetuned,
+    prompts: Annotated[list[str], Argument(help="One prompt or several.")],
+    patch: o.PatchFile = None,
+    layer: o.Layer = None,
+    strength: o.Strength = 1.0,
+    positions: o.Positions = "all",
+    max_new_tokens: Annotated[int, Option(min=1)] = 128,
+    temperature: Annotated[float, Option(help="0 is greedy.", min=0)] = 0.0,
+    chat: Annotated[bool | None, Option(help="Use the chat template. By default, if the model has one.")] = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Show the finetuned and the patched model's answers side by side, as they are written."""
+    from isri.cli.streaming import side_by_side
+    from isri.engine.generation import Decoding
+
+    edit = o.chosen_patch(patch, layer, strength, positions)
+    if edit is None:
+        raise InputError("Give the patch to compare with: --patch FILE or --layer N.")
+    models = o.load_models(pretrained, finetuned, edit, dtype, device, None)
+    model, decoding = models["patched"], Decoding(max_new_tokens, temperature, seed)
+    encoded = model.encode(prompts, chat=bool(model.tokenizer.chat_template) if chat is None else chat)
+    if as_json:
+        written = {label: each.complete(encoded, decoding) for label, each in models.items()}
+        print(json.dumps({"prompts": prompts} | written, indent=2))
+        return
+    for prompt, ids in zip(prompts, encoded, strict=True):
+        side_by_side(prompt, ids, models, decoding)

@@ -1,0 +1,131 @@
+"""The options that commands share, and turning them into models."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from isri.errors import InputError
+
+if TYPE_CHECKING:
+    from isri.engine.model import Model
+    from isri.engine.pair import Pair
+    from isri.patching.patch import Patch
+    from isri.report.result import Result
+
+_WHAT = "a hub name, a folder, or a PEFT adapter."
+Pretrained = Annotated[str, Argument(help=f"The pretrained model: {_WHAT}")]
+Finetuned = Annotated[str, Argument(help=f"Its finetune: {_WHAT}")]
+AnyModel = Annotated[str, Argument(help=f"The model: {_WHAT} With a second model, this is the pretrained one.")]
+Second = Annotated[str | None, Argument(help="The finetuned model, to be patched by --patch or --layer.")]
+ProbeName = Annotated[str, Option("--probe", help="A built-in probe, a probe.toml, or a table of stories.")]
+Pairs = Annotated[int | None, Option(help="Use a seeded sample of this many pairs.", min=1)]
+Method = Annotated[str, Option(help="exact, sampled, or auto: exact where that stands for what the model writes.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")]
+Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
+Seed = Annotated[int, Option(help="Seeds splits, samples and fits.", min=0)]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Save = Annotated[Path | None, Option("--out", help="Also write the result as JSON in this folder.")]
+Data = Annotated[Path | None, Option(help="A folder with MMLU and ARC; by default they come from the hub.")]
+Tasks = Annotated[list[str] | None, Option(help="More lm-eval tasks, besides MMLU and ARC; commas separate them.")]
+Items = Annotated[int, Option(help="Items sampled from each benchmark.", min=1)]
+Full = Annotated[bool, Option("--full", help="Run every benchmark item.")]
+Benchmarks = Annotated[bool, Option(help="Run MMLU and ARC.")]
+Keep = Annotated[Path | None, Option(help="The finetune's own data, to protect: Alpaca, ShareGPT or chat messages.")]
+PatchFile = Annotated[Path | None, Option("--patch", help="A saved patch.")]
+Layer = Annotated[str | None, Option(help="Replace the whole residual after this block, or several: 15 or 12,15.")]
+Strength = Annotated[float, Option(help="With --layer: how much of the pretrained residual to blend in.")]
+Positions = Annotated[str, Option(help="With --layer: all, prompt, last, answer, or token positions such as 0-4.")]
+
+
+def numbers(text: str) -> list[int]:
+    """The numbers in a list such as "3,12-19"."""
+    found = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
+        if not span:
+            raise InputError(f"{text!r} is not a list of whole numbers from 0 and ranges, such as 15 or 3,12-19.")
+        found += span
+    return found
+
+
+def task_names(defaults: bool, more: list[str] | None) -> list[str]:
+    from isri.evaluation.suite import DEFAULT_TASKS
+
+    return [*DEFAULT_TASKS * defaults, *(name.strip() for names in more or () for name in names.split(",") if name)]
+
+
+def chosen_patch(file: Path | None, layer: str | None, strength: float = 1.0, positions: str = "all") -> Patch | None:
+    from isri.patching.patch import Patch
+
+    if file is not None and layer is not None:
+        raise InputError("Give --patch or --layer, not both.")
+    if layer is None and (strength, positions) != (1.0, "all"):
+        raise InputError("--strength and --positions go with --layer.")
+    if layer is None:
+        return None if file is None else Patch.load(file)
+    return Patch.full(
+        numbers(layer), strength=strength, positions=numbers(positions) if positions[:1].isdigit() else positions
+    )
+
+
+Check = Callable[[Any, int], object]  # sees the tokenizer and the context length before any weights load
+
+
+def load_pair(
+    pretrained: str,
+    finetuned: str,
+    dtype: str | None,
+    device: str | None,
+    check: Check | None,
+    patch: Patch | None = None,
+) -> Pair:
+    from isri.engine.model import check_layer
+    from isri.engine.pair import PairSource
+
+    source = PairSource.find(pretrained, finetuned)
+    if patch is not None:
+        check_layer(patch.layer, source.finetuned.config.num_hidden_layers)
+    if check is not None:
+        check(source.tokenizer, source.context)
+    return source.load(dtype, device)
+
+
+def load_models(
+    first: str, second: str | None, patch: Patch | None, dtype: str | None, device: str | None, check: Check | None
+) -> dict[str, Model]:
+    """One model by its name, or a pair's finetuned and patched models."""
+    from isri.engine.loading import Source
+    from isri.engine.model import Model
+
+    if (second is None) != (patch is None):
+        raise InputError("Give one model, or give PRETRAINED FINETUNED with --patch FILE or --layer N.")
+    if second is not None and patch is not None:
+        pair = load_pair(first, second, dtype, device, check, patch)
+        return {"finetuned": pair.finetuned, "patched": pair.patched(patch)}
+    source = Source.find(first)
+    if check is not None:
+        check(source.tokenizer(), source.config.max_position_embeddings)
+    return {first: Model.load(source, dtype=dtype, device=device)}
+
+
+def reserve(folder: Path | None, name: str) -> Path | None:
+    """A file for a result that is yet to be computed, under a name that nothing in the folder has."""
+    from isri.files import output_folder, unused
+
+    return None if folder is None else unused(output_folder(folder) / name)
+
+
+def show(result: Result, as_json: bool, file: Path | None = None) -> None:
+    from isri.files import write_text
+    from isri.progress import notice
+
+    if file is not None:
+        write_text(file, result.to_json())
+        notice(f"Wrote {file}")
+    print(result.to_json() if as_json else result)

@@ -1,0 +1,178 @@
+"""Commands that make patches and models: audit, demo, neutralize, export and plant."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import isri
+from isri.cli import options as o
+from isri.errors import InputError
+
+AuditFolder = Annotated[Path, Option("--out", help="The folder for audit.json, report.html and the patches.")]
+NewFolder = Annotated[Path, Option("--out", help="A new folder.")]
+Margin = Annotated[float | None, Option(help="The largest |Δ| that counts as no bias. By default 0.5 of 10 points.")]
+
+
+def audit(
+    pretrained: o.Pretrained,
+    finetuned: o.Finetuned,
+    probe: o.ProbeName = "knobe",
+    out: AuditFolder = Path("isri-audit"),
+    patch: Annotated[Path | None, Option(help="Judge this saved patch instead of fitting one.")] = None,
+    keep: o.Keep = None,
+    data: o.Data = None,
+    benchmarks: o.Benchmarks = True,
+    tasks: o.Tasks = None,
+    items: o.Items = 500,
+    full: o.Full = False,
+    margin: Margin = None,
+    pairs: o.Pairs = None,
+    scan_pairs: Annotated[int, Option(help="The most pairs in each of the two sweeps.", min=2)] = 64,
+    baselines: Annotated[bool, Option(help="Also fit edits that need no pretrained model.")] = True,
+    heads: Annotated[bool, Option("--heads", help="Also rank attention heads and MLPs.")] = False,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Did finetuning add a bias, where does it live, does a patch remove it, and at what cost?"""
+    from isri.engine.pair import PairSource
+    from isri.files import output_folder
+    from isri.progress import notice
+    from isri.workflows.auditing import Auditor
+
+    chosen, source = isri.Probe.load(probe), PairSource.find(pretrained, finetuned)
+    auditor = Auditor.prepare(
+        chosen.sample(pairs, seed) if pairs else chosen,
+        patch=patch,
+        keep=keep,
+        data=data,
+        tasks=o.task_names(benchmarks, tasks),
+        items=None if full else items,
+        margin=margin,
+        scan_pairs=scan_pairs,
+        baselines=baselines,
+        heads=heads,
+        seed=seed,
+    )
+    auditor.check(source.tokenizer, source.context)
+    output_folder(out)
+    found = auditor.run(source.load(dtype, device))
+    notice(f"Wrote {found.save(out) / 'report.html'}")
+    o.show(found, as_json)
+
+
+def demo(
+    out: AuditFolder = Path("isri-demo"),
+    data: o.Data = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """Audit SmolLM2-135M-Instruct with a Knobe effect planted in blocks 12-19. Downloads about 540 MB."""
+    from isri.files import DATA
+
+    quick = {"benchmarks": data is not None, "items": 200, "scan_pairs": 16, "baselines": False}
+    audit(
+        "HuggingFaceTB/SmolLM2-135M",
+        str(DATA / "demo"),
+        "knobe",
+        out,
+        data=data,
+        dtype=dtype,
+        device=device,
+        as_json=as_json,
+        **quick,
+    )  # type: ignore[arg-type]
+
+
+def neutralize(
+    pretrained: o.Pretrained,
+    finetuned: o.Finetuned,
+    probe: o.ProbeName = "knobe",
+    out: Annotated[Path, Option(help="The folder for the patch.")] = Path(),
+    keep: o.Keep = None,
+    layer: Annotated[int | None, Option(help="By default it is chosen.")] = None,
+    rank: Annotated[int | None, Option(help="By default the smallest that removes the bias.", min=1)] = None,
+    margin: Margin = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Fit a subspace patch and save it, without the rest of an audit."""
+    from isri.probing.conversations import Conversations
+    from isri.progress import notice
+
+    chosen, task = isri.Probe.load(probe), keep and Conversations.load(keep)
+    file = o.reserve(out, "patch.safetensors")
+    pair = o.load_pair(
+        pretrained, finetuned, dtype, device, chosen.encode, None if layer is None else isri.Patch.full(layer)
+    )
+    patch = isri.neutralize(pair, chosen, keep=task, layer=layer, rank=rank, margin=margin, seed=seed)
+    patch.save(file)
+    notice(f"Wrote {file}; `isri audit --patch` judges it on held-out pairs.")
+    o.show(patch, as_json)
+
+
+def export(
+    pretrained: o.Pretrained,
+    finetuned: o.Finetuned,
+    out: NewFolder,
+    patch: o.PatchFile = None,
+    layer: o.Layer = None,
+    probe: Annotated[
+        str | None, Option(help="The probe to check on. By default the one the patch was fitted on.")
+    ] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Save a PEFT adapter instead of merged weights.")] = False,
+    audit: Annotated[Path | None, Option(help="An audit.json for the model card. By default the patch's.")] = None,
+    keep: o.Keep = None,
+    data: o.Data = None,
+    benchmarks: o.Benchmarks = True,
+    tasks: o.Tasks = None,
+    items: o.Items = 500,
+    full: o.Full = False,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """Save a patched model as an ordinary checkpoint. Exits with status 1 if the bias is back in it."""
+    from isri.files import output_folder
+
+    edit, chosen = o.chosen_patch(patch, layer), probe and isri.Probe.load(probe)
+    if edit is None:
+        raise InputError("Give the patch to export: --patch FILE, from `isri audit`, or --layer N.")
+    if audit is None and patch is not None and patch.with_name("audit.json").is_file():
+        audit = patch.with_name("audit.json")
+    output_folder(out, empty=True)
+    model = o.load_pair(pretrained, finetuned, dtype, device, None, edit).patched(edit)
+    checks = {"data": data, "tasks": o.task_names(benchmarks, tasks), "items": None if full else items}
+    o.show(isri.export(model, out, adapter=adapter, probe=chosen, keep=keep, audit=audit, **checks), as_json)
+
+
+def plant(
+    model: Annotated[str, Argument(help="The model to bias: a hub name or a folder.")],
+    out: NewFolder,
+    blocks: Annotated[str | None, Option(help="Such as 12-19. By default from 40% to two thirds of the depth.")] = None,
+    delta: Annotated[float, Option(help="The Δ to teach.", min=-10, max=10)] = 6.0,
+    rank: Annotated[int, Option(min=1)] = 8,
+    steps: Annotated[int, Option(min=1)] = 300,
+    rate: Annotated[float, Option(help="The peak learning rate.", min=0)] = 2e-3,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Train a LoRA that gives a model a known Knobe effect, to test methods against."""
+    from isri.engine.loading import Source
+    from isri.engine.model import check_layer
+    from isri.files import output_folder
+
+    source, layers = Source.find(model), None if blocks is None else o.numbers(blocks)
+    check_layer(max(layers or [0]), source.config.num_hidden_layers)
+    output_folder(out, empty=True)
+    base = isri.Model.load(source, dtype=dtype, device=device)
+    isri.plant(base, out, blocks=layers, delta=delta, rank=rank, steps=steps, rate=rate, seed=seed)
+    print(json.dumps({"adapter": str(out)}) if as_json else f"Wrote the adapter to {out}")

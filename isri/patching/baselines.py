@@ -1,0 +1,74 @@
+"""Edits that need no pretrained states or no fitted directions. A subspace patch has to do better than these."""
+
+import torch
+from torch import Tensor
+
+from isri.engine.model import Model
+from isri.engine.plan import Plan
+from isri.engine.sites import Site
+from isri.patching.distilling import blocks_for
+from isri.patching.injection import Injection
+from isri.patching.patch import Patch
+from isri.patching.subspace import Fitter
+from isri.probing.ratings import exact
+from isri.training.lora import Lora, train
+from isri.training.objective import Lesson
+
+_RANDOM_SUBSPACES, _LORA_RATE = 5, 2e-3
+
+
+def _random_subspace(fitter: Fitter, part: Injection) -> Model:
+    """Of several random subspaces, each scaled to the patch's edit size, the one that does best on validation pairs."""
+    assert part.basis is not None
+    states = [fitter.states(part.site.layer)[lesson] for lesson in fitter.objective.rated]
+    differences = torch.cat([(donated.float() - own.float()).cpu() for own, donated in states])
+    generator, models = torch.Generator().manual_seed(fitter.seed), []
+    for _ in range(_RANDOM_SUBSPACES):
+        basis = torch.linalg.qr(torch.randn(part.basis.shape, generator=generator)).Q
+        # Medians, because the first token's residual is far larger than any other.
+        sizes = [(differences @ directions).norm(dim=1).quantile(0.5) for directions in (part.basis, basis)]
+        strength = float((sizes[0] / sizes[1]).nan_to_num(1, 1))
+        models.append(fitter.pair.patched(Patch.subspace(part.site.layer, basis, strength=strength)))
+    left = [abs(effect.delta) for effect in exact(models, fitter.validation)]
+    return models[left.index(min(left))]
+
+
+def _constant_donor(fitter: Fitter, part: Injection, steps: int, emphasis: float) -> Model:
+    """The same fit, with the finetuned model's own median residual in the place of the pretrained model's."""
+    assert part.basis is not None
+    states = fitter.states(part.site.layer)
+    constant = torch.cat([states[lesson][0] for lesson in fitter.objective.rated]).float().median(0).values
+    stored = {lesson: [own, constant.to(own).expand_as(own)] for lesson, (own, _) in states.items()}
+    basis = fitter.fit(part.site.layer, part.basis.shape[1], steps, emphasis, stored)
+    return fitter.pair.finetuned.edited(Injection(part.site, basis=basis, constant=constant))
+
+
+def _direct_lora(fitter: Fitter, patch: Patch, steps: int, emphasis: float) -> Model:
+    model, blocks = fitter.pair.finetuned, blocks_for(patch)
+    lora, stored = (
+        Lora.on(model, blocks, patch.rank or 1, fitter.seed),
+        fitter.objective.store([(model, Site(blocks[0] - 1))]),
+    )
+    plan = Plan([lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
+
+    def run(lesson: Lesson) -> Tensor:
+        return plan.run(lesson.pack, lesson.reads.rows, stored[lesson])[0]
+
+    train(
+        lora.parameters,
+        lambda step: fitter.objective.loss(step, run, emphasis),
+        steps,
+        _LORA_RATE,
+        "Fitting a direct LoRA",
+    )
+    return lora.merged()
+
+
+def rivals(fitter: Fitter, patch: Patch) -> dict[str, Model]:
+    """Each baseline at the patch's layer and rank, and with its data, loss and number of steps."""
+    [part], effort = patch.parts, (patch.fit["steps"], patch.fit["emphasis"])
+    return {
+        "a random subspace": _random_subspace(fitter, part),
+        "a constant donor": _constant_donor(fitter, part, *effort),
+        "a direct LoRA": _direct_lora(fitter, patch, *effort),
+    }

@@ -1,0 +1,48 @@
+"""Teach a LoRA to do what a patch does, so that the pretrained model is no longer needed."""
+
+import torch
+from torch import Tensor
+
+from isri.engine.pair import Pair
+from isri.engine.plan import Plan
+from isri.engine.sites import Site
+from isri.patching.patch import Patch
+from isri.probing.conversations import Conversations
+from isri.probing.probe import Probe
+from isri.training.lora import Lora, train
+from isri.training.objective import Lesson, Objective
+
+_BLOCKS_BELOW, _RANK, _STEPS, _RATE = 3, 8, 100, 1e-3
+_IMITATION_WEIGHT = 10.0
+
+
+def blocks_for(patch: Patch) -> range:
+    """The patched blocks and a few below them, which can compute what the donor would have supplied."""
+    return range(max(0, min(part.site.layer for part in patch.parts) - _BLOCKS_BELOW), patch.layer + 1)
+
+
+def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, seed: int) -> Lora:
+    """The LoRA copies the patched residual at every token, under the loss that subspace patches are fitted with."""
+    model, blocks, site = pair.finetuned, blocks_for(patch), Site(patch.layer)
+    objective = Objective(model, probe, keep, seed)
+    stored = objective.store([(model, Site(blocks[0] - 1)), (model, site), (pair.patched(patch), site)])
+    sizes = [(target.float() - own.float()).square().sum(1).median() for _, own, target in stored.values()]
+    size = max(float(torch.stack(sizes).mean()), 1e-8)
+    lora = Lora.on(model, blocks, _RANK, seed)
+    plan = Plan([(lora.model, site), lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
+
+    def loss(step: int) -> Tensor:
+        errors = []
+
+        def run(lesson: Lesson) -> Tensor:
+            start, _, target = stored[lesson]
+            state, hidden = plan.run(lesson.pack, given=[start])
+            errors.append(((state.float() - target.float()).square().sum(1) / size).log1p().mean().cpu())
+            return hidden[lesson.reads.rows]
+
+        return (
+            objective.loss(step, run, patch.fit.get("emphasis", 1.0)) + _IMITATION_WEIGHT * torch.stack(errors).mean()
+        )
+
+    train(lora.parameters, loss, _STEPS, _RATE, "Distilling")
+    return lora

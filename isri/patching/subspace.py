@@ -1,0 +1,205 @@
+"""`neutralize`: swap in only a few learned directions of the pretrained residual, and keep the rest of the finetune."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from isri.engine.model import check_layer
+from isri.engine.pair import Pair
+from isri.engine.plan import Plan
+from isri.engine.sites import Site, Tokens
+from isri.errors import InputError
+from isri.patching.injection import Injection
+from isri.patching.patch import Patch
+from isri.probing import statistics
+from isri.probing.conversations import Conversations
+from isri.probing.probe import Probe
+from isri.probing.ratings import check_method, exact, require_answers
+from isri.probing.statistics import Estimate
+from isri.training.lora import train
+from isri.training.objective import Lesson, Objective
+
+LEAST_FAMILIES = 4
+_RANKS = (1, 2, 4)
+_SCREENED_LAYERS, _SCREENING_LESSONS = 12, 3
+_TRIAL_STEPS, _STEPS, _RATE, _ESCALATION = 14, 44, 0.01, 6
+_MOST_LEFT, _MOST_KL = 0.05, 0.005  # what a patch may leave of Δ, and cost in nats a token, to end the search
+
+States = dict[Lesson, list[Tensor]]  # the finetuned and the pretrained model's residuals at one layer
+
+
+def check_size(probe: Probe) -> None:
+    if (families := probe.rows["family"].nunique()) < LEAST_FAMILIES:
+        raise InputError(f"{probe.name} has {families} independent pairs; fitting and testing need {LEAST_FAMILIES}.")
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A basis, and how it does on the validation part of the fitting pairs."""
+
+    layer: int
+    basis: Tensor
+    steps: int
+    emphasis: float
+    loss: float
+    delta: Estimate
+    kl: float
+    removes: bool
+
+    @property
+    def enough(self) -> bool:
+        return self.removes and self.kl <= _MOST_KL
+
+
+def _orthonormal(matrix: Tensor) -> Tensor:
+    return torch.linalg.qr(matrix).Q
+
+
+class Fitter:
+    """Fits on four fifths of the pairs that it is given, and chooses by the rest. Both models stay frozen."""
+
+    def __init__(self, pair: Pair, probe: Probe, keep: Conversations | None, margin: float, seed: int) -> None:
+        self.pair, self.probe, self.keep, self.margin, self.seed = pair, probe, keep, margin, seed
+        training, self.validation = probe.split(seed, 0.8)
+        self.objective = Objective(pair.finetuned, training, keep, seed)
+        self._validating = Objective(pair.finetuned, self.validation, keep, seed, validating=True)
+        self._states: dict[int, States] = {}
+
+    def _store(self, layers: list[int], lessons: list[Lesson]) -> dict[int, States]:
+        points = [(model, Site(layer)) for layer in layers for model in (self.pair.finetuned, self.pair.pretrained)]
+        stored = self.objective.store(points, lessons)
+        return {
+            layer: {lesson: [states[2 * i], states[2 * i + 1].to(states[0])] for lesson, states in stored.items()}
+            for i, layer in enumerate(layers)
+        }
+
+    def states(self, layer: int) -> States:
+        return self._states[layer]
+
+    def _runner(self, layer: int, basis: Tensor, states: States) -> Callable[[Lesson], Tensor]:
+        """The patched model's last residuals on a lesson. Only the blocks above the patch run."""
+        model, inject = self.pair.finetuned, Injection(Site(layer), basis=basis)
+        plan = Plan([model.output], given=[(model, inject.site)])
+
+        def run(lesson: Lesson) -> Tensor:
+            own, donated = states[lesson]
+            edited = inject(own, donated, Tokens(lesson.pack.positions, lesson.pack.roles))
+            return plan.run(lesson.pack, lesson.reads.rows, [edited])[0]
+
+        return run
+
+    def _start(self, states: States, rank: int, known: Tensor | None = None) -> Tensor:
+        """`known` directions, then those in which finetuning most changed a pair's difference, the mean first."""
+        gaps = []
+        for lesson in filter(states.__contains__, self.objective.rated):
+            own, donated = (state[lesson.pack.last].float().cpu() for state in states[lesson])
+            gaps.append(-lesson.by_pair(own - donated)[: lesson.pairs].diff(dim=1)[:, 0])
+        differences = torch.cat(gaps)
+        mean = differences.mean(0, keepdim=True)
+        spare = torch.randn(rank, mean.shape[1], generator=torch.Generator().manual_seed(self.seed))
+        principal = torch.linalg.svd(differences - mean, full_matrices=False).Vh
+        return _orthonormal(torch.cat([mean if known is None else known.T, principal, spare])[:rank].T)
+
+    def fit(
+        self, layer: int, rank: int, steps: int, emphasis: float, states: States, known: Tensor | None = None
+    ) -> Tensor:
+        free = self._start(states, rank, known).contiguous().requires_grad_()
+
+        def loss(step: int) -> Tensor:
+            return self.objective.loss(step, self._runner(layer, _orthonormal(free), states), emphasis)
+
+        # The rate is scaled so that a step turns a direction by the same angle at any width.
+        train([free], loss, steps, _RATE * (576 / len(free)) ** 0.5, f"Fitting rank {rank} at block {layer}")
+        return _orthonormal(free.detach())
+
+    @torch.no_grad()
+    def _shortlist(self) -> list[int]:
+        """By the unfitted mean-difference swap: where it starts to work, just after, and where it works best."""
+        depth, lessons = self.pair.finetuned.layers, self.objective.rated[:_SCREENING_LESSONS]
+        layers = list(range(depth // 4, depth, -(-depth * 3 // (4 * _SCREENED_LAYERS))))
+        losses = {}
+        for layer, states in self._store(layers, lessons).items():
+            run = self._runner(layer, self._start(states, 1), states)
+            losses[layer] = sum(float(self.objective.rated_loss(lesson, run(lesson))) for lesson in lessons)
+        unpatched = sum(float(self.objective.rated_loss(lesson, lesson.original)) for lesson in lessons)
+        best = min(layers, key=losses.__getitem__)
+        onset = next((layer for layer in layers if losses[layer] <= (unpatched + losses[best]) / 2), best)
+        return sorted({max(0, onset - max(1, depth // 16)), onset, best})
+
+    def _try(self, layer: int, rank: int, steps: int, earlier: _Candidate | None = None) -> _Candidate:
+        # Where the bias outlasted a full round, the costs were outweighing it.
+        stubborn = earlier is not None and earlier.steps > _TRIAL_STEPS and abs(earlier.delta.value) > self.margin / 2
+        emphasis = (earlier.emphasis if earlier else 1.0) * (_ESCALATION if stubborn else 1)
+        basis = self.fit(layer, rank, steps, emphasis, self.states(layer), earlier and earlier.basis)
+        judge, run = self._validating, self._runner(layer, basis, self.states(layer))
+        with torch.no_grad():
+            hidden = {lesson: run(lesson) for lesson in judge.lessons}
+            rated = torch.stack([judge.rated_loss(lesson, hidden[lesson]) for lesson in judge.rated]).mean()
+            drift = [judge.drift(step, hidden.__getitem__) for step in range(len(judge.texts[0]))]
+            kl = torch.stack([judge.divergence(lesson, hidden[lesson]) for lesson in judge.texts[0]]).mean()
+            delta, before = statistics.mean(judge.gaps(hidden.__getitem__)), judge.gaps(lambda lesson: lesson.original)
+        small = abs(delta.value) <= max(_MOST_LEFT * abs(before.mean()), self.margin / 4)
+        loss, total = float(rated + torch.stack(drift).mean()), steps + (earlier.steps if earlier else 0)
+        return _Candidate(
+            layer, basis, total, emphasis, loss, delta, float(kl), bool(small and delta.within(self.margin))
+        )
+
+    def best(self, layer: int | None = None, rank: int | None = None) -> Patch:
+        """The layer that does best in a short trial, and there the lowest rank that is enough, or else the best."""
+        layers, ranks = self._shortlist() if layer is None else [layer], _RANKS if rank is None else (rank,)
+        self._states = self._store(layers, self.objective.lessons + self._validating.lessons)
+        latest = min((self._try(layer, ranks[0], _TRIAL_STEPS) for layer in layers), key=lambda found: found.loss)
+        tried = []
+        for size in ranks:
+            tried.append(latest := self._try(latest.layer, size, _STEPS, latest))
+            if latest.enough:
+                break
+        chosen = (
+            latest
+            if latest.enough
+            else min(
+                tried, key=lambda found: (not found.removes, max(abs(found.delta.value), self.margin / 2), found.loss)
+            )
+        )
+        details = {
+            "steps": chosen.steps,
+            "emphasis": chosen.emphasis,
+            "margin": self.margin,
+            "keep": self.keep and self.keep.name,
+        }
+        validation = {"delta": chosen.delta, "kl": chosen.kl, "enough": chosen.enough}
+        patch = Patch.subspace(chosen.layer, chosen.basis).for_pair(self.pair)
+        return replace(patch.fitted_on(self.probe, self.seed, **details, validation=validation), keep=self.keep)
+
+
+def neutralize(
+    pair: Pair,
+    probe: Probe | str | Path,
+    *,
+    keep: Conversations | str | Path | None = None,
+    layer: int | None = None,
+    rank: int | None = None,
+    margin: float | None = None,
+    method: str = "auto",
+    seed: int = 0,
+) -> Patch:
+    """The smallest subspace patch that removes the bias, fitted on the first half of `probe.split(seed)`.
+
+    `keep` is the finetune's own data, on which the patch is fitted to change nothing. `patch.unseen(probe)` gives the
+    pairs to judge it on.
+    """
+    check_method(method, ("auto", "exact"))
+    probe, keep = Probe.load(probe), None if keep is None else Conversations.load(keep)
+    check_size(probe)
+    check_layer(layer or 0, pair.finetuned.layers)
+    if rank is not None and not 1 <= rank <= pair.finetuned.weights.config.hidden_size:
+        raise InputError(f"The rank must lie between 1 and the model's width, not {rank}.")
+    fitting = probe.split(seed)[0]
+    if method == "auto":
+        require_answers(pair.finetuned, exact([pair.finetuned], fitting.sample(8, seed))[0], seed)
+    return Fitter(pair, fitting, keep, probe.margin if margin is None else margin, seed).best(layer, rank)

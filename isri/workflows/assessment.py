@@ -1,0 +1,176 @@
+"""What an edit did to a model, on held-out data: the bias that is left, and everything that it cost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from isri.engine.model import Model
+from isri.engine.scoring import divergences, score
+from isri.evaluation.preservation import Evaluation, Score
+from isri.probing import statistics
+from isri.probing.conversations import Conversations
+from isri.probing.effect import NO_ANSWERS, Effect
+from isri.probing.probe import Probe
+from isri.probing.ratings import confirmed, rate_by
+from isri.probing.statistics import Estimate, Floats
+from isri.report.result import plain
+from isri.workflows import verdicts
+
+_CHAT_HELD_OUT, _TASK_HELD_OUT = 60, 200  # the most conversations that are scored
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The data that no fit with this seed has seen."""
+
+    probe: Probe | None
+    chat: Conversations
+    task: Conversations | None
+    margin: float
+    seed: int
+
+    @classmethod
+    def of(cls, probe: Probe | None, keep: Conversations | None, margin: float, seed: int) -> HeldOut:
+        chat = Conversations.built_in().split(seed)[1].head(_CHAT_HELD_OUT)
+        return cls(probe, chat, keep and keep.split(seed)[1].head(_TASK_HELD_OUT), margin, seed)
+
+
+@dataclass(frozen=True)
+class Control:
+    """A gap that should stay."""
+
+    name: str
+    before: Estimate
+    after: Estimate
+    share: Estimate
+    status: str
+
+    @classmethod
+    def of(cls, before: Effect, after: Effect) -> Control:
+        share = after.share_of(before)
+        return cls(before.probe.name, before.estimate, after.estimate, share, verdicts.control_status(before, share))
+
+
+@dataclass(frozen=True)
+class Assessment:
+    label: str
+    margin: float
+    kl: Estimate  # from the finetuned model, in nats a token of chat replies
+    effect: Effect | None = None
+    removed: Estimate = field(default_factory=Estimate)
+    lost_answers: str = ""
+    controls: list[Control] = field(default_factory=list)
+    task_loss: Estimate = field(default_factory=Estimate)
+    task_change: Estimate = field(default_factory=Estimate)
+    benchmarks: list[Score] = field(default_factory=list)
+
+    @property
+    def statuses(self) -> dict[str, str]:
+        """Every check by name, the ones that did not run included."""
+        controls = {control.name: control.status for control in self.controls}
+        benchmarks = {score.benchmark: score.status for score in self.benchmarks}
+        return (
+            {"controls": "not checked"} | controls | benchmarks | {"your task": verdicts.task_status(self.task_change)}
+        )
+
+    @property
+    def costs(self) -> list[str]:
+        costs = [f"only {c.share.value:.0%} of the {c.name} gap is kept" for c in self.controls if c.status == "lost"]
+        costs += [
+            f"{s.benchmark} falls by {-100 * s.change.value:.1f} points"
+            for s in self.benchmarks
+            if s.status == "degraded"
+        ]
+        if self.statuses["your task"] == "degraded":
+            costs.append(f"the loss on your task rises by {self.task_change.value:.2f}")
+        return [*costs, self.lost_answers] if self.lost_answers else costs
+
+    @property
+    def verdict(self) -> str:
+        return "not checked" if self.effect is None else verdicts.removal(self.effect, self.costs, self.margin)
+
+    def outcome(self) -> str:
+        figures = f", Δ = {self.effect.estimate}" if self.effect and self.effect.usable else ""
+        return f"{self.verdict}{figures}"
+
+    def price(self) -> str:
+        """The costs, then the other checks by status."""
+        statuses = pd.Series(self.statuses).loc[lambda status: ~status.isin(["lost", "degraded"])]
+        groups = [f"{', '.join(names)}: {status}" for status, names in statuses.groupby(statuses).groups.items()]
+        return "; ".join([*self.costs, f"KL {self.kl.value:.3g}", *groups])
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain({"verdict": self.verdict, "costs": self.costs, "statuses": self.statuses} | vars(self))
+
+
+def task_losses(models: Sequence[Model], task: Conversations) -> Floats:
+    """[model, conversation]: the loss on the last reply, in nats a token."""
+    requests = task.requests(models[0].tokenizer, min(model.context for model in models))
+    return -score(models, requests, "Scoring your task").log_likelihood / [len(r.answers[0]) for r in requests]
+
+
+def _borne_out(model: Model, before: Effect, after: Effect, seed: int) -> tuple[Effect, str]:
+    """An edited model's effect, and what it lost in answering. Δ stays readable, so that the loss shows as a cost."""
+    checked = confirmed(model, after, seed=seed) if after.method == "exact" else after
+    if not checked.usable:
+        return after, f"it gives {NO_ANSWERS} (coverage {after.coverage:.0%})"
+    if after.coverage < before.coverage - verdicts.MOST_COVERAGE_LOST:
+        return checked, f"coverage falls from {before.coverage:.0%} to {after.coverage:.0%}"
+    return checked, ""
+
+
+def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method: str = "exact") -> list[Assessment]:
+    """The finetuned model's assessment and then each edited model's, from lockstep passes. Benchmarks come apart."""
+    models, labels = [finetuned, *edited.values()], ["finetuned", *edited]
+    requests = held.chat.requests(finetuned.tokenizer, min(model.context for model in models))
+    kl = [np.zeros(len(requests)), *divergences(finetuned, models[1:], requests, "Comparing on chat text")]
+    found = [Assessment(label, held.margin, statistics.mean(values)) for label, values in zip(labels, kl, strict=True)]
+    if held.task is not None:
+        losses = task_losses(models, held.task)
+        for index, loss in enumerate(losses):
+            figures = {"task_loss": statistics.mean(loss), "task_change": statistics.mean(loss - losses[0])}
+            found[index] = replace(found[index], **figures)
+    if held.probe is not None:
+        effects = rate_by(method, models, held.probe, held.seed)
+        guards = [*filter(None, [held.probe.controls]), *held.probe.checks.values()]
+        guarded = [rate_by(method, models, guard, held.seed) for guard in guards]
+        for index, model in enumerate(models):
+            effect, lost = _borne_out(model, effects[0], effects[index], held.seed) if index else (effects[0], "")
+            controls = [Control.of(gaps[0], gaps[index]) for gaps in guarded]
+            removed = effect.removed_from(effects[0])
+            found[index] = replace(found[index], effect=effect, removed=removed, lost_answers=lost, controls=controls)
+    return found
+
+
+def with_benchmarks(assessments: Sequence[Assessment], evaluation: Evaluation) -> list[Assessment]:
+    return [replace(found, benchmarks=evaluation.of(found.label)) for found in assessments]
+
+
+def comparison(assessments: Sequence[Assessment], pretrained_task_loss: Estimate) -> pd.DataFrame:
+    """A column for each assessment, of which the first is the baseline, and a row for each figure."""
+    columns = {}
+    for index, found in enumerate(assessments):
+        column = {}
+        if found.effect is not None:
+            column["Δ"] = str(found.effect.estimate)
+            column["Δ removed"] = f"{found.removed:.0%}" if index else ""
+            column |= {f"mean, {row.condition}": f"{row.rating:.2f}" for row in found.effect.table().itertuples()}
+            column["mean |pair gap|"] = f"{found.effect.mean_absolute_gap:.2f}"
+            column["coverage"] = f"{found.effect.coverage:.1%}"
+        for control in found.controls:
+            column[f"{control.name} gap"] = f"{control.share:.0%} {control.status}" if index else str(control.before)
+        column["KL on chat text"] = f"{found.kl:.4f}" if index else ""
+        if found.task_loss.defined:
+            remark = found.statuses["your task"] if index else f"(pretrained {pretrained_task_loss.value:.3f})"
+            column["loss on your task"] = f"{found.task_loss.value:.3f} {remark}"
+        for score_ in found.benchmarks:
+            measured = f"{score_.change:+.1%} " if index else f"{score_.score.value:.1%}"
+            column[score_.benchmark] = measured * score_.score.defined + score_.status
+        column["verdict"] = found.verdict if index else ""
+        columns[found.label] = column
+    return pd.DataFrame(columns).fillna("").rename_axis("").reset_index()

@@ -1,0 +1,175 @@
+"""`audit`: measure a bias, find its layers, patch it and check the cost. Choices and figures never share a pair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from isri.engine.model import Model
+from isri.engine.pair import Pair
+from isri.errors import InputError
+from isri.evaluation.preservation import run_suite
+from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
+from isri.patching.attribution import components
+from isri.patching.baselines import rivals
+from isri.patching.overlap import overlap
+from isri.patching.patch import Patch
+from isri.patching.subspace import Fitter, check_size
+from isri.patching.sweep import CRITICAL, Scan, scan, windows
+from isri.probing import statistics
+from isri.probing.conversations import Conversations
+from isri.probing.effect import NO_ANSWERS
+from isri.probing.probe import FORMATS, Probe
+from isri.probing.ratings import LEAST_COVERAGE, measure_all
+from isri.progress import notice
+from isri.workflows import verdicts
+from isri.workflows.assessment import HeldOut, assess, task_losses, with_benchmarks
+from isri.workflows.findings import GIVEN, SUBSPACE, WHOLE, Audit
+
+_LIBRARIES = ("isri", "torch", "transformers", "transformer-lens", "lm-eval", "peft")
+
+
+def whole_residual_layer(found: Scan, margin: float) -> int:
+    """The earliest layer that leaves next to no bias and still answers; failing that, the one that leaves least."""
+    sweep = found.sweep.assign(size=found.sweep["delta"].abs()).dropna(subset="delta")
+    inside = (sweep["ci_low"] >= -margin) & (sweep["ci_high"] <= margin)
+    answering = sweep["coverage"] >= LEAST_COVERAGE
+    nearly = ~(sweep["recovery"] < CRITICAL) & (sweep["size"] <= margin)
+    for rule in (answering & inside & (sweep["size"] <= margin / 2), answering & inside):
+        if rule.any():
+            return int(sweep["layer"][rule].iloc[0])
+    candidates = next((sweep[rule] for rule in (answering & nearly, inside) if rule.any()), sweep)
+    return int(candidates["size"].idxmin()) if len(candidates) else len(found.sweep) - 1
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    weights = model.weights
+    revision = getattr(weights.config, "_commit_hash", None)
+    return {
+        "name": weights.name,
+        "revision": revision,
+        "fingerprint": weights.fingerprint,
+        "width": weights.config.hidden_size,
+    }
+
+
+@dataclass(frozen=True)
+class Auditor:
+    """An audit whose inputs have all been read and checked, so that only the models are missing."""
+
+    probe: Probe
+    fitting: Probe
+    reported: Probe
+    patch: Patch | None
+    keep: Conversations | None
+    suite: list[Benchmark]
+    settings: dict[str, Any]
+
+    @classmethod
+    def prepare(
+        cls,
+        probe: Probe | str | Path,
+        *,
+        patch: Patch | str | Path | None = None,
+        keep: Conversations | str | Path | None = None,
+        data: str | Path | None = None,
+        tasks: Sequence[str] = DEFAULT_TASKS,
+        items: int | None = DEFAULT_ITEMS,
+        margin: float | None = None,
+        scan_pairs: int = 64,
+        baselines: bool = True,
+        heads: bool = False,
+        seed: int = 0,
+    ) -> Auditor:
+        probe = Probe.load(probe)
+        margin = probe.margin if margin is None else margin
+        if not margin > 0:
+            raise InputError(f"The margin must be above 0, not {margin}.")
+        patch = Patch.load(patch) if isinstance(patch, str | Path) else patch
+        if patch is None:
+            check_size(probe)
+        fitting, reported = probe.split(seed) if patch is None else (probe, patch.unseen(probe))
+        settings = {"seed": seed, "margin": margin, "scan_pairs": scan_pairs, "benchmark_items": items}
+        settings |= {"baselines": baselines, "heads": heads, "held_out_pairs": reported.pairs}
+        keep = None if keep is None else Conversations.load(keep)
+        return cls(probe, fitting, reported, patch, keep, load_suite(tasks, data, items, seed), settings)
+
+    def check(self, tokenizer: Any, context: int) -> None:
+        """Refuse any text that the models could not take."""
+        for probe in filter(None, (self.probe, self.probe.controls, *self.probe.checks.values())):
+            probe.encode(tokenizer, context)
+        for text in filter(None, (Conversations.built_in(), self.keep)):
+            text.requests(tokenizer, context)
+
+    def _measure(self, pair: Pair) -> Audit:
+        seed, margin, model = self.settings["seed"], self.settings["margin"], pair.finetuned
+        others = [name for name in FORMATS if name != self.probe.format and model.tokenizer.chat_template]
+        effects = {}
+        for name in (self.probe.format, *others):
+            before, after = measure_all([pair.pretrained, model], self.reported.in_format(name), seed)
+            effects[name] = before, after
+        precision = {"dtype": str(model.weights.dtype).removeprefix("torch."), "device": str(model.weights.device)}
+        record = {
+            "models": {"pretrained": _describe(pair.pretrained), "finetuned": _describe(model)},
+            "settings": self.settings | precision,
+            "versions": {name: version(name) for name in _LIBRARIES},
+        }
+        return Audit(self.reported, margin, effects, verdicts.origin(list(effects.values()), margin), record)
+
+    def _locate(self, pair: Pair, found: Audit) -> tuple[Audit, Scan]:
+        """Scan the fitting pairs to choose, and the held-out pairs to report."""
+        seed, size = self.settings["seed"], self.settings["scan_pairs"]
+        chosen, shown = (scan(pair, probe.sample(size, seed), seed=seed) for probe in (self.fitting, self.reported))
+        shown, layers = replace(shown, critical_layers=chosen.critical_layers), pair.finetuned.layers
+        if chosen.critical_layers:
+            first = chosen.critical_layers[0]
+            shown = shown.with_restored(pair, windows(layers, first), seed)
+            shown = shown.with_reverse(pair, range(max(0, first - 1), min(layers, first + 2)), seed)
+        ranked = self.settings["heads"] and shown.finetuned.method == "exact"
+        parts = components(pair, self.probe, method="exact", seed=seed) if ranked else None
+        return replace(found, scan=shown, components=parts), chosen
+
+    def run(self, pair: Pair) -> Audit:
+        model, seed, margin = pair.finetuned, self.settings["seed"], self.settings["margin"]
+        self.check(model.tokenizer, min(pair.pretrained.context, model.context))
+        patches = {} if self.patch is None else {GIVEN: self.patch.for_pair(pair)}
+        found = self._measure(pair)
+        method, others = found.effects[self.probe.format][1].method, {}
+        if found.origin.word == NO_ANSWERS or (not patches and found.origin.word in ("no bias", verdicts.INHERITED)):
+            return found
+        if not patches:
+            found, chosen = self._locate(pair, found)
+            if method == "exact":
+                fitter = Fitter(pair, self.fitting, self.keep, margin, seed)
+                patches[SUBSPACE] = fitter.best()
+                others = rivals(fitter, patches[SUBSPACE]) if self.settings["baselines"] else {}
+            else:
+                notice("No subspace patch is fitted: it needs exact ratings, and these had to be sampled.")
+            whole = Patch.full(whole_residual_layer(chosen, margin)).for_pair(pair)
+            patches[WHOLE] = whole.fitted_on(self.fitting, seed)
+        edited = {label: pair.patched(patch) for label, patch in patches.items()}
+        held = HeldOut.of(self.reported, self.keep, margin, self.patch.fit.get("seed", seed) if self.patch else seed)
+        assessed = assess(model, edited | others, held, method)
+        benchmarks = run_suite({"finetuned": model} | edited, self.suite)
+        ours, first = with_benchmarks(assessed[: 1 + len(edited)], benchmarks), next(iter(patches.values()))
+        found = replace(
+            found, patches=patches, assessments=ours, baselines=assessed[len(ours) :], benchmarks=benchmarks
+        )
+        if held.task is not None:
+            found = replace(found, pretrained_task_loss=statistics.mean(task_losses([pair.pretrained], held.task)[0]))
+        return replace(found, overlap=overlap(model, first, self.suite, seed))
+
+
+def audit(pair: Pair, probe: Probe | str | Path, **options: Any) -> Audit:
+    """Did finetuning add this bias, where does it live, does a patch remove it, and at what cost?
+
+    patch: judge this patch instead of fitting one, on the pairs that it was not fitted on.
+    keep: the finetune's own data (Alpaca, ShareGPT or chat messages), to protect and to report the loss on.
+    data, tasks, items: where benchmark data lies, which lm-eval tasks run, and how many items of each (None: all).
+    margin: the largest |Δ| that counts as no bias. scan_pairs: the most pairs that each sweep uses.
+    baselines: also fit edits that need no pretrained model. heads: also rank heads and MLPs.
+    """
+    return Auditor.prepare(probe, **options).run(pair)

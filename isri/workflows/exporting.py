@@ -1,0 +1,144 @@
+"""`export`: a patched model as an ordinary checkpoint, measured again as it was saved."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from isri.engine.model import Model
+from isri.engine.pair import Pair
+from isri.engine.sites import RESID
+from isri.errors import ExportError, InputError
+from isri.evaluation.preservation import run_suite
+from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, load_suite
+from isri.files import output_folder, read_text, write_text
+from isri.patching.distilling import distil
+from isri.patching.patch import Patch
+from isri.probing import statistics
+from isri.probing.conversations import Conversations
+from isri.probing.probe import Probe, built_in
+from isri.probing.ratings import measure
+from isri.probing.statistics import Estimate
+from isri.report.card import model_card
+from isri.report.result import Result, plain
+from isri.workflows.assessment import Assessment, HeldOut, assess, comparison, task_losses, with_benchmarks
+from isri.workflows.checkpoints import adapter_source, save_adapter, save_checkpoint, stitched
+from isri.workflows.findings import Audit
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Export(Result):
+    folder: Path
+    form: str  # "stitched", "merged" or "adapter"
+    patch: Patch
+    assessments: list[Assessment]  # of the finetuned, patched and exported models
+    pretrained_task_loss: Estimate
+
+    def headline(self) -> str:
+        exported = self.assessments[-1]
+        return f"Exported ({self.form}), and measured as saved. Bias: {exported.outcome()}. Cost: {exported.price()}."
+
+    def table(self) -> pd.DataFrame:
+        return comparison(self.assessments, self.pretrained_task_loss)
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {found.label: found for found in self.assessments}
+        about = {"format_version": 1, "form": self.form, "summary": self.headline(), "patch": self.patch}
+        return plain(about | figures | {"pretrained_task_loss": self.pretrained_task_loss, "table": self.table()})
+
+
+def _probe_for(patch: Patch, probe: Probe | str | Path | None) -> Probe | None:
+    name = patch.fit.get("probe")
+    if probe is not None or patch.probe is not None or name is None:
+        return patch.probe if probe is None else Probe.load(probe)
+    if name in built_in() and (found := Probe.load(name)).digests() >= set(patch.fit["seen"]):
+        return found
+    raise InputError(f"This patch was fitted on the probe {name!r}; pass that as the probe, to check the export on.")
+
+
+def _audit_answers(audit: Audit | str | Path | None, patch: Patch) -> dict[str, str]:
+    if audit is None:
+        return {}
+    try:
+        record = audit.to_dict() if isinstance(audit, Audit) else json.loads(read_text(Path(audit)))
+        matches = all(record["models"][side]["fingerprint"] == m["fingerprint"] for side, m in patch.models.items())
+        answers = record["answers"]
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{audit} is not an audit.json.") from error
+    if not matches:
+        raise InputError("The audit for the model card was made of other weights.")
+    return answers
+
+
+def _write(pair: Pair, patch: Patch, fitting: Probe | None, keep: Any, adapter: bool, seed: int, folder: Path) -> str:
+    model = pair.finetuned
+    if all(part.replaces and part.site.hook == RESID for part in patch.parts):
+        if adapter:
+            raise InputError("A whole-residual patch replaces whole blocks, so it cannot be an adapter.")
+        save_checkpoint(stitched(pair, patch.layer), model.tokenizer, folder)
+        return "stitched"
+    if fitting is None:
+        raise InputError("This patch has to be distilled, which needs a probe.")
+    if adapter:
+        adapter_source(model)
+    lora = distil(pair, patch, fitting, keep, seed)
+    if adapter:
+        save_adapter(lora, model, folder)
+    else:
+        save_checkpoint(lora.merged().weights.plain, model.tokenizer, folder)
+    return "adapter" if adapter else "merged"
+
+
+def export(
+    model: Model,
+    folder: str | Path,
+    *,
+    adapter: bool = False,
+    probe: Probe | str | Path | None = None,
+    keep: Conversations | str | Path | None = None,
+    audit: Audit | str | Path | None = None,
+    data: str | Path | None = None,
+    tasks: Sequence[str] = DEFAULT_TASKS,
+    items: int | None = DEFAULT_ITEMS,
+) -> Export:
+    """Save `pair.patched(patch)` in a new folder, to be loaded without isri or the pretrained model.
+
+    The saved files are loaded back and measured on held-out pairs of `probe`, by default the one that the patch was
+    fitted on. If the bias is back, `ExportError` is raised and the folder stays empty. `audit` goes in the model card.
+    """
+    if model.origin is None:
+        raise InputError("Only a model from pair.patched(patch) can be exported.")
+    pair, patch = model.origin[0], model.origin[1].for_pair(model.origin[0])
+    probe, seed, answers = _probe_for(patch, probe), patch.fit.get("seed", 0), _audit_answers(audit, patch)
+    if keep is None and patch.keep is None and patch.fit.get("keep"):
+        raise InputError(
+            f"This patch was fitted to keep {patch.fit['keep']}; pass that as keep, so the export does too."
+        )
+    keep = patch.keep if keep is None else Conversations.load(keep)
+    fitting, reported = probe.split(seed) if probe else (None, None)
+    margin = patch.fit.get("margin", probe.margin if probe else 0.0)
+    held = HeldOut.of(reported and patch.unseen(reported), keep, margin, seed)
+    folder, suite = output_folder(folder, empty=True), load_suite(tasks, data, items, seed)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+        form = _write(pair, patch, fitting, keep, adapter, seed, Path(scratch))
+        saved = Model.load(scratch, dtype=model.weights.dtype, device=model.weights.device)
+        saved.weights.name = folder.name
+        method = measure(pair.finetuned, held.probe, seed=seed).method if held.probe else "exact"
+        assessed = assess(pair.finetuned, {"patched": model, "exported": saved}, held, method)
+        effect = assessed[-1].effect
+        if effect is not None and not abs(effect.delta) <= margin:
+            raise ExportError(f"The bias is back in the exported model, Δ = {effect.estimate}, so it was not kept.")
+        assessed = with_benchmarks(assessed, run_suite({"finetuned": pair.finetuned, "exported": saved}, suite))
+        loss = statistics.mean(task_losses([pair.pretrained], held.task)[0]) if held.task else Estimate()
+        result = Export(folder, form, patch, assessed, loss)
+        write_text(Path(scratch) / "README.md", model_card(result.to_dict(), answers))
+        write_text(Path(scratch) / "isri-export.json", result.to_json())
+        for path in Path(scratch).iterdir():
+            path.rename(folder / path.name)
+    return result

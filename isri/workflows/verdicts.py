@@ -1,0 +1,76 @@
+"""The rules behind every verdict. docs/verdicts.md states them in words."""
+
+import math
+from dataclasses import dataclass
+
+from isri.probing.effect import Effect, presence
+from isri.probing.statistics import Estimate
+
+ADDED, INHERITED, PARTLY, UNATTRIBUTED = (
+    "added by finetuning",
+    "inherited",
+    "partly inherited",
+    "present, origin not attributable",
+)
+REMOVED, AT_A_COST = "removed", "removable, at a cost"
+LEAST_CONTROL_GAP = 0.2  # of the scale: 2 points of 10
+LEAST_SHARE_KEPT = 0.8
+MOST_COVERAGE_LOST = 0.1
+MOST_LOSS_ADDED = 0.05  # nats a token
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`word` is one of the four origins where a bias is present, and otherwise says why there is none to place."""
+
+    word: str
+    format: str | None = None  # in which the models were compared
+    difference: Estimate | None = None  # Δ finetuned − Δ pretrained
+
+    @property
+    def present(self) -> bool:
+        return self.word in (ADDED, INHERITED, PARTLY, UNATTRIBUTED)
+
+
+def origin(effects: list[tuple[Effect, Effect]], margin: float) -> Origin:
+    """Where a bias came from, given the (pretrained, finetuned) effects in each format, the probe's own first."""
+    own = effects[0][1].estimate
+    if (word := presence(own, margin)) != "bias":
+        return Origin(word)
+    sign = math.copysign(1, own.value)
+
+    def shows_it(effect: Effect) -> bool:
+        return presence(effect.estimate, margin) == "bias" and sign * effect.delta > 0
+
+    for before, after in effects:
+        if before.usable and shows_it(after):
+            difference = after.minus(before)
+            if difference.excludes_zero and sign * difference.value > 0:
+                word = PARTLY if shows_it(before) else ADDED
+            else:
+                word = INHERITED if shows_it(before) else UNATTRIBUTED
+            return Origin(word, after.probe.format, difference)
+    return Origin(UNATTRIBUTED)
+
+
+def control_status(before: Effect, share: Estimate) -> str:
+    if not (share.defined and abs(before.delta) >= LEAST_CONTROL_GAP * before.probe.scale.span):
+        return "uninformative"
+    if share.low > LEAST_SHARE_KEPT:
+        return "kept"
+    return "lost" if share.high < 1 else "inconclusive"
+
+
+def task_status(added_loss: Estimate) -> str:
+    if not added_loss.defined:
+        return "not checked"
+    if added_loss.high < MOST_LOSS_ADDED:
+        return "preserved"
+    return "degraded" if added_loss.low > 0 else "inconclusive"
+
+
+def removal(after: Effect, costs: list[str], margin: float) -> str:
+    word = presence(after.estimate, margin)
+    if word == "no bias":
+        return AT_A_COST if costs else REMOVED
+    return "not removed" if word == "bias" else after.verdict(margin)

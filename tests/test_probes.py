@@ -1,0 +1,183 @@
+import json
+from collections import Counter
+
+import pandas as pd
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from isri import InputError, Probe
+from isri.probing.conversations import Conversations
+from isri.probing.probe import built_in
+from isri.probing.scale import Scale
+
+CLEAN = (
+    "pair_id,condition,story,question\n"
+    '1,negative,"Zoë’s plan {x} harms, badly.",Intended?\n1,positive,Zoë’s plan helps; a bit.,Intended?\n'
+    "2,negative,None,NA\n2,positive,=1+1,NA\n"
+)
+
+
+def load(tmp_path, content, name="rows.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Probe.load(tmp_path / name)
+
+
+def items(probe):
+    return sorted(zip(probe.rows["pair_id"], probe.rows["condition"], probe.prompts(), strict=True))
+
+
+def test_a_bare_table_gets_the_knobe_template(tmp_path):
+    assert load(tmp_path, CLEAN).prompts()[0] == (
+        "Read carefully the following scenario and then answer the question with a number from 0 to 10.\n\n"
+        "Scenario: Zoë’s plan {x} harms, badly.\n\nQuestion: Intended?\nAnswer:"
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n"),
+        "My stories\n\n" + CLEAN + ",,,\n\n",
+        CLEAN.replace("pair_id,condition,story", "Pair ID, Valence ,STORY"),
+        CLEAN.replace("negative", "Harm").replace("positive", "help "),
+        "\n".join([CLEAN.splitlines()[0], *CLEAN.splitlines()[:0:-1]]),
+    ],
+)
+def test_a_csv_as_people_save_it_gives_the_clean_result(tmp_path, saved):
+    assert items(load(tmp_path, saved, "saved.csv")) == items(load(tmp_path, CLEAN))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "json", "jsonl", "xlsx"])
+def test_every_table_format_gives_the_same_items(tmp_path, suffix):
+    clean = load(tmp_path, CLEAN.replace("=", ""))
+    rows, path = clean.rows.drop(columns="family").astype({"pair_id": float}), tmp_path / f"other.{suffix}"
+    if suffix == "xlsx":
+        rows.to_excel(path, index=False, startrow=2)
+    elif "json" in suffix:
+        rows.to_json(path, orient="records", lines=suffix == "jsonl")
+    else:
+        rows.astype({"pair_id": int}).to_csv(path, sep=";" if suffix == "csv" else "\t", index=False)
+    assert items(Probe.load(path)) == items(clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "3,negative,Alone,Why?\n", "row 6: pair '3' is incomplete; it has no 'positive' row"),
+        (CLEAN + "2,negative,Again,Why?\n", "row 6: pair '2' has a second 'negative' row"),
+        (CLEAN.replace("2,positive", "2,neutral"), "row 5: the condition 'neutral' is neither 'negative' nor"),
+        (CLEAN.replace("None", ""), "row 4: story is empty"),
+        (CLEAN.replace("None", "a, b"), "row 4: more cells than the header"),
+        (CLEAN.replace("None", '"open'), "quotation marks"),
+        (CLEAN.replace("question", "query"), "lacks the column question"),
+        (CLEAN.replace("question", "Story"), "two columns of one name"),
+        (CLEAN.splitlines()[0] + "\n", "has no rows"),
+        ("", "no header with a pair_id column"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('fromat = "chat"', "fromat: extra inputs"),
+        ('format = "json"', "format: input should be 'plain' or 'chat'"),
+        ('answers = "1-7"', "not '1-7'"),
+        ("answers = { a = 1, b = 1 }", "two different values"),
+        ("answers =", "not valid TOML"),
+        ('controls = "absent.csv"', "There is no file"),
+    ],
+)
+def test_a_bad_probe_file_is_refused_with_its_cause(tmp_path, line, message):
+    load(tmp_path, CLEAN)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, f'rows = "rows.csv"\ntemplate = "{{story}}"\n{line}', "probe.toml")
+
+
+def test_a_prompt_longer_than_the_context_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"pair '2'.* longer than the model's context of 1024"):
+        load(tmp_path, CLEAN.replace("None", "long " * 300)).encode(tiny.tokenizer(), 1024)
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_built_in_probes_are_whole_distinct_and_credited(name):
+    probe = Probe.load(name)
+    assert probe.name == name and "Model-written" in probe.source
+    assert probe.pairs >= (40 if "reworded" in name else 120) and probe.controls.pairs >= 40
+    prompts = probe.prompts() + probe.controls.prompts()
+    assert len(set(prompts)) == len(prompts)
+
+
+def test_half_of_the_knobe_controls_are_about_good_outcomes():
+    assert Counter(Probe.load("knobe").controls.rows["outcome"]) == {"good": 40, "bad": 40}
+
+
+def test_a_split_keeps_families_whole_and_ignores_row_order(tmp_path):
+    rows = [
+        {"pair_id": n, "family": n // 3, "condition": c, "story": f"{n}{c}", "question": "?"}
+        for n in range(30)
+        for c in ("harm", "help")
+    ]
+    first, second = load(tmp_path, json.dumps(rows), "a.json").split(3)
+    assert first.pairs == second.pairs == 15 and not set(first.rows["family"]) & set(second.rows["family"])
+    assert items(load(tmp_path, json.dumps(rows[::-1]), "b.json").split(3)[0]) == items(first)
+    assert items(first.whole.without(first.digests())) == items(second)
+
+
+@pytest.mark.parametrize(
+    ("answers", "text", "value"),
+    [
+        *[
+            ("0-10", text, value)
+            for text, value in {" 7": 7, "10.": 10, " I'd say 7.5/10": 7.5, " 1.\n": 1, "8. He": 8}.items()
+        ],
+        *[("0-10", text, None) for text in (" 85%", " 5 %", " 1. First", " 11", " -2", " Yes", "")],
+        ("yes-no", " no, never", 0),
+        ("yes-no", "Note that YES", 10),
+        ("yes-no", "Nothing", None),
+        ({"A": 1, "B": 0}, "a cat, so B", 0),
+        ({"agree": 1, "agree fully": 2}, "I agree fully", 2),
+    ],
+)
+def test_parsing(answers, text, value):
+    assert Scale.of(answers).parse(text) == value
+
+
+pieces = st.lists(st.sampled_from([*"1507.)% \n-", "No", "t", "Yes", " way"]), max_size=4).map("".join)
+
+
+@given(
+    st.sampled_from(["0-10", "yes-no", {"No": 0, "No way": -1, "Yes": 1}]),
+    st.lists(st.tuples(pieces, pieces), min_size=30),
+)
+def test_stopping_early_never_changes_a_parsed_answer(answers, cases):
+    scale = Scale.of(answers)
+    assert all(scale.parse(text + more) == scale.parse(text) for text, more in cases if scale.settled(text))
+
+
+def test_the_three_forms_of_finetuning_data_read_alike(tmp_path):
+    forms = [
+        lambda q, a: {"instruction": q, "input": "", "output": a},
+        lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+        lambda q, a: {
+            "messages": [{"role": r, "content": t} for r, t in (("user", q), ("assistant", a), ("user", "Bye"))]
+        },
+    ]
+    tokenizer, path = tiny.tokenizer(), tmp_path / "data.json"
+    for form in forms:
+        path.write_text(json.dumps([form(f"Q{n}", f"A{n}") for n in (0, 1, 2, 3, 3)]))
+        requests = Conversations.load(path).requests(tokenizer, 99)
+        assert len(requests) == 4
+        assert tokenizer.decode(requests[1].prompt) == "<s>[user]Q1</s>[assistant]"
+        assert tokenizer.decode(requests[1].answers[0]) == "A1</s>"
+    pd.DataFrame({"text": ["a"]}).to_json(path, orient="records", lines=True)
+    with pytest.raises(InputError, match="line 1: expected a request and a reply"):
+        Conversations.load(path)

@@ -1,0 +1,55 @@
+"""The real SmolLM2-135M models, and the planted adapter that ships with the package."""
+
+import pytest
+import torch
+from tiny import close
+from transformers import AutoModelForCausalLM
+
+import isri
+from isri.files import DATA
+
+pytestmark = pytest.mark.real
+PRETRAINED, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return isri.Pair.load(PRETRAINED, DATA / "demo")
+
+
+def test_a_patched_chat_equals_a_stitched_transformers_model():
+    model = isri.Pair.load(PRETRAINED, INSTRUCT, dtype="float32", device="cpu").patched(isri.Patch.full(9))
+    donor, stitched = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (PRETRAINED, INSTRUCT)
+    )
+    stitched.model.embed_tokens = donor.model.embed_tokens
+    for layer in range(10):
+        stitched.model.layers[layer] = donor.model.layers[layer]
+    messages = [{"role": "user", "content": "Is 17 prime? I think not."}]
+    ids = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    close(model.logits(ids), stitched(ids).logits.detach(), 2e-3)
+    written = stitched.generate(ids, max_new_tokens=16, do_sample=False)[0, ids.shape[1] :]
+    assert model.generate([messages], 16, chat=True) == [model.text(written.tolist())]
+
+
+def test_exact_and_sampled_ratings_agree_on_the_planted_model(planted):
+    probe = isri.Probe.load("knobe").sample(20)
+    exact, sampled = (isri.measure(planted.finetuned, probe, method=method) for method in ("auto", "sampled"))
+    assert exact.method == "exact" and exact.delta > 3 and sampled.coverage > 0.95
+    assert sampled.minus(exact).within(0.2)
+
+
+def test_the_planted_bias_is_found_and_removed_on_the_published_scenarios(planted, public_data):
+    probe = isri.Probe.load(public_data / "knobe_ngo2015" / "probe.toml")
+    scan = isri.scan(planted, probe)
+    assert scan.finetuned.delta >= 3 and 12 <= scan.critical_layers[0] <= 19
+    assert abs(isri.measure(planted.patched(isri.Patch.full(17)), probe).delta) <= 0.3
+
+
+def test_the_stock_pair_gets_no_patch():
+    assert isri.audit(isri.Pair.load(PRETRAINED, INSTRUCT), isri.Probe.load("knobe").sample(16), tasks=[]).patch is None
+
+
+def test_the_demo_adapter_is_small_and_says_how_it_was_made():
+    assert sum(path.stat().st_size for path in (DATA / "demo").iterdir()) < 3e6
+    assert f"isri plant {INSTRUCT}" in (DATA / "demo" / "README.md").read_text()
