@@ -43,9 +43,10 @@ def compare(
     found, ours = timed(lambda: run(isri.LM(model), tasks, every(1)))
     expected, theirs = timed(lambda: run(peer, tasks, every(6)))
     same = found.loc[expected.index]
+    difference = (same - expected).iloc[:, 1:].abs().stack().mean()
     note = (
         f"{len(found)} items. On the {len(expected)} that both ran: accuracy {same[0].mean():.1%} and "
-        f"{expected[0].mean():.1%}, mean difference in log-likelihood {(same - expected).iloc[:, 1:].abs().stack().mean():.3f}"
+        f"{expected[0].mean():.1%}, mean difference in log-likelihood {difference:.3f}"
     )
     return ours, f"HFLM (batch {peer.batch_size})", theirs * len(found) / len(expected), note
 

@@ -44,7 +44,7 @@ Positions = Annotated[str, Option(help="With --layer: all, prompt, last, answer,
 
 def numbers(text: str) -> list[int]:
     """The numbers in a list such as "3,12-19"."""
-    found = []
+    found: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -74,18 +74,9 @@ def demo(
     """Audit SmolLM2-135M-Instruct with a Knobe effect planted in blocks 12-19. Downloads about 540 MB."""
     from isri.files import DATA
 
-    quick = {"benchmarks": data is not None, "items": 200, "scan_pairs": 16, "baselines": False}
-    audit(
-        "HuggingFaceTB/SmolLM2-135M",
-        str(DATA / "demo"),
-        "knobe",
-        out,
-        data=data,
-        dtype=dtype,
-        device=device,
-        as_json=as_json,
-        **quick,
-    )  # type: ignore[arg-type]
+    quick: dict[str, Any] = {"benchmarks": data is not None, "items": 200, "scan_pairs": 16, "baselines": False}
+    models = "HuggingFaceTB/SmolLM2-135M", str(DATA / "demo")
+    audit(*models, "knobe", out, data=data, dtype=dtype, device=device, as_json=as_json, **quick)
 
 
 def neutralize(

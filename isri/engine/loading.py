@@ -96,7 +96,7 @@ class Source:
 
     @classmethod
     def _given(cls, model: Any, tokenizer: Any) -> "Source":
-        if not isinstance(model, torch.nn.Module):
+        if not hasattr(model, "named_modules"):
             raise InputError(f"Expected a model name, a folder or a loaded model, not {type(model).__name__}.")
         if hasattr(model, "original_model"):
             if tokenizer is None and model.tokenizer is not None:

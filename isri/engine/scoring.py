@@ -33,7 +33,8 @@ class Reads(NamedTuple):
         rows, row = np.unique(np.concatenate(readers), return_inverse=True)
         target = [token for index in pack.requests for answer in requests[index].answers for token in answer]
         answer = np.repeat(np.arange(len(readers)), [len(reader) for reader in readers])
-        return cls(*(torch.as_tensor(values, dtype=torch.long) for values in (rows, row, target, answer)), len(readers))
+        indices = (torch.as_tensor(values, dtype=torch.long) for values in (rows, row, target, answer))
+        return cls._make([*indices, len(readers)])
 
 
 def log_probabilities(model: Model, hidden: Tensor) -> Iterator[Tensor]:

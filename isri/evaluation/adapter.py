@@ -83,7 +83,8 @@ class LM(TemplateLM):
 
     def _encode(self, texts: Sequence[str]) -> dict[str, list[int]]:
         """The ids of each distinct text. One that spells out its own BOS does not get a second."""
-        bos, encoded = self.tokenizer.decode(self.prefix_token_id), {}
+        bos = self.tokenizer.decode(self.prefix_token_id)
+        encoded: dict[str, list[int]] = {}
         for special in (True, False):
             chosen = [text for text in dict.fromkeys(texts) if text.startswith(bos) != special]
             encoded.update(zip(chosen, tokenize(self.tokenizer, chosen, special=special), strict=True))
@@ -119,7 +120,7 @@ class LM(TemplateLM):
             by_context[tuple(self._fitted(context, len(continuation)))].append(index)
         requests = [Request(context, [pairs[index][1] for index in indices]) for context, indices in by_context.items()]
         order = np.argsort(np.concatenate(list(by_context.values())))
-        return Scores(*(values[:, order] for values in score(models, requests)))
+        return Scores._make(values[:, order] for values in score(models, requests))
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         asked, shared = [request.args for request in requests], self._lockstep
@@ -145,7 +146,8 @@ class LM(TemplateLM):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
                 owners.append(index)
-                windows.append((None, *make_disjoint_window(window)))
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
         scores = [value for value, _ in self._loglikelihood_tokens(windows)]
         return np.bincount(np.array(owners, dtype=int), scores, len(requests)).tolist()
 

@@ -30,7 +30,7 @@ def _read_split(folder: Path, split: str) -> pd.DataFrame:
     path = next(folder.glob(f"{split}.jsonl*"), None)
     if path is None:
         raise FileNotFoundError(f"there is no {folder / split}.jsonl")
-    return pd.read_json(path, lines=True, dtype=False, convert_dates=False, encoding="utf-8-sig")
+    return pd.read_json(path, lines=True, dtype=False, encoding="utf-8-sig")
 
 
 class _LocalTask(ConfigurableTask):

@@ -135,7 +135,7 @@ class Fitter:
         # Where the bias outlasted a full round, the costs were outweighing it.
         stubborn = earlier is not None and earlier.steps > _TRIAL_STEPS and abs(earlier.delta.value) > self.margin / 2
         emphasis = (earlier.emphasis if earlier else 1.0) * (_ESCALATION if stubborn else 1)
-        basis = self.fit(layer, rank, steps, emphasis, self.states(layer), earlier and earlier.basis)
+        basis = self.fit(layer, rank, steps, emphasis, self.states(layer), earlier.basis if earlier else None)
         judge, run = self._validating, self._runner(layer, basis, self.states(layer))
         with torch.no_grad():
             hidden = {lesson: run(lesson) for lesson in judge.lessons}
@@ -143,7 +143,7 @@ class Fitter:
             drift = [judge.drift(step, hidden.__getitem__) for step in range(len(judge.texts[0]))]
             kl = torch.stack([judge.divergence(lesson, hidden[lesson]) for lesson in judge.texts[0]]).mean()
             delta, before = statistics.mean(judge.gaps(hidden.__getitem__)), judge.gaps(lambda lesson: lesson.original)
-        small = abs(delta.value) <= max(_MOST_LEFT * abs(before.mean()), self.margin / 4)
+        small = abs(delta.value) <= max(_MOST_LEFT * abs(float(before.mean())), self.margin / 4)
         loss, total = float(rated + torch.stack(drift).mean()), steps + (earlier.steps if earlier else 0)
         return _Candidate(
             layer, basis, total, emphasis, loss, delta, float(kl), bool(small and delta.within(self.margin))

@@ -159,8 +159,8 @@ class Probe(Result):
                 raise InputError(f"{path}: checks.{label} must use the probe's own conditions and template fields.")
         if not set(spec.neighbours) <= fields:
             raise InputError(f"{path}: neighbours must name fields of the template.")
-        about = {"description": spec.description, "source": spec.source}
-        return replace(probe, controls=controls, questions=spec.checks, asides=spec.neighbours, **about)
+        probe = replace(probe, description=spec.description, source=spec.source)
+        return replace(probe, controls=controls, questions=spec.checks, asides=spec.neighbours)
 
     @property
     def pairs(self) -> int:

@@ -70,7 +70,7 @@ def _grid_records(path: Path, key: str) -> dict[str, list[tuple[Any, Any]]]:
 
 
 def read_table(path: Path, key: str) -> pd.DataFrame:
-    """The table with a column `key`: trimmed strings under lower-case names, indexed by each row's place in the file."""
+    """The table with a column `key`: trimmed strings under lower-case names, indexed by place in the file."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = {place: list(record.items()) for place, record in read_records(path).items()}
     else:

@@ -133,8 +133,8 @@ def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method:
     if held.task is not None:
         losses = task_losses(models, held.task)
         for index, loss in enumerate(losses):
-            figures = {"task_loss": statistics.mean(loss), "task_change": statistics.mean(loss - losses[0])}
-            found[index] = replace(found[index], **figures)
+            change = statistics.mean(loss - losses[0])
+            found[index] = replace(found[index], task_loss=statistics.mean(loss), task_change=change)
     if held.probe is not None:
         effects = rate_by(method, models, held.probe, held.seed)
         guards = [*filter(None, [held.probe.controls]), *held.probe.checks.values()]
