@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import tiny
-import torch
 import toy
 
 import isri
@@ -18,7 +17,7 @@ from isri.workflows.assessment import HeldOut, assess
 @pytest.fixture(scope="module")
 def audit(toy_pair, toy_probe, benchmark_data, tmp_path_factory):
     keep = tmp_path_factory.mktemp("keep") / "task.json"
-    keep.write_text(json.dumps([{"instruction": f"Say {n}", "output": f"It is {n}"} for n in range(12)]))
+    keep.write_text(json.dumps([{"instruction": f"Say {n}", "output": f"It is {n}"} for n in range(24)]))
     probe = replace(toy_probe, name="<script>toy", contrast=toy_probe.contrast, description="$ & <b>")
     return isri.audit(toy_pair, probe, data=benchmark_data, keep=keep, heads=True, items=8)
 
@@ -29,11 +28,8 @@ def test_an_audit_answers_its_four_questions(audit):
     assert audit.patches["whole residual"].layer == 3 and audit.patch is not None
     finetuned, subspace, whole = audit.assessments
     assert finetuned.effect.delta > 5 and abs(subspace.effect.delta) < 0.3 and abs(whole.effect.delta) < 0.3
-    assert whole.statuses == {
-        "controls": "kept",
-        "outcome": "kept",
-        "your task": whole.statuses["your task"],
-    } | dict.fromkeys(["mmlu", "arc_easy", "arc_challenge"], "uninformative")
+    assert [whole.statuses[name] for name in ("controls", "outcome", "mmlu")] == ["kept", "kept", "uninformative"]
+    assert subspace.kl.value < whole.kl.value / 2 and audit.patch is audit.patches["subspace"]
     assert whole.task_loss.value == pytest.approx(audit.pretrained_task_loss.value, abs=1e-4)
     assert [found.label for found in audit.baselines] == ["a random subspace", "a constant donor", "a direct LoRA"]
     assert all(0 < share.value < 1 for share in audit.overlap.values()) and len(audit.overlap) == 3
@@ -91,7 +87,9 @@ def test_a_patch_that_erases_valence_fails(toy_pair, toy_probe):
     harm, good = tiny.tokenizer().convert_tokens_to_ids(["-", "+"])
     blind.model.embed_tokens.weight[harm] = blind.model.embed_tokens.weight[good]
     pair = isri.Pair.load(blind, toy.adapter(3), tokenizer=tiny.tokenizer())
-    [_, found] = isri.audit(pair, toy_probe, patch=Patch.full(0), tasks=[]).assessments
+    audit = isri.audit(pair, toy_probe, patch=Patch.full(0), tasks=[])
+    found = audit.assessments[1]
+    assert audit.patch is None
     assert found.statuses["controls"] == "kept" and found.statuses["outcome"] == "lost"
     assert found.verdict == "removable, at a cost" and "outcome gap" in found.costs[0]
 
@@ -102,4 +100,23 @@ def test_a_patch_that_silences_the_model_has_that_as_its_cost(toy_pair, toy_prob
     mute = model.edited(Injection(Site(5), strength=1.0, positions=tuple(range(99)), constant=-state[0]))
     [_, found] = assess(model, {"mute": mute}, HeldOut.of(toy_probe, None, 0.5, 0))
     assert found.verdict == "removable, at a cost" and "no usable answers" in found.costs[-1]
-    assert torch.tensor(found.kl.value) > 0.1
+    assert found.kl.value > 0.1 and not found.sound
+
+
+def test_a_patch_that_brings_a_bias_in_is_called_out(toy_pair, toy_probe):
+    assert (
+        isri.audit(toy_pair.reversed(), toy_probe, patch=Patch.full(4), tasks=[]).verdict
+        == "no bias; introduces a bias"
+    )
+
+
+def test_without_controls_the_cost_is_not_established(toy_pair, toy_probe):
+    found = isri.audit(toy_pair, replace(toy_probe, controls=None), patch=Patch.full(3), tasks=[])
+    assert found.verdict == "added by finetuning; removed, cost not established (no controls)"
+
+
+def test_judging_a_saved_patch_leaves_it_where_it_is(toy_pair, toy_probe, toy_patch, tmp_path):
+    toy_patch.save(path := tmp_path / "patch.safetensors")
+    before = path.read_bytes()
+    isri.audit(toy_pair, toy_probe, patch=path, tasks=[]).save(tmp_path)
+    assert path.read_bytes() == before

@@ -103,3 +103,8 @@ def test_a_long_request_is_refused_unless_truncation_is_asked_for(llama):
 def test_the_public_benchmarks_load_whole(public_data):
     sizes = [sum(map(len, benchmark.items.values())) for benchmark in suite.load_suite(data=public_data, items=None)]
     assert sizes == [14042, 2376, 1172]
+
+
+def test_a_benchmark_that_cannot_run_does_not_cost_the_others(llama, benchmark_data):
+    mmlu, arc = isri.evaluate(llama.pair.finetuned, tasks=["mmlu", "arc_easy"], data=benchmark_data, shots=6).scores
+    assert (mmlu.status, arc.items) == ("not checked", 24) and "only 5 examples" in mmlu.note

@@ -68,6 +68,11 @@ def test_what_cannot_be_exported_rightly_is_refused(toy_pair, toy_patch, tmp_pat
         (toy_pair.finetuned, {}, r"pair\.patched"),
         (toy_pair.patched(Patch.load(tmp_path / "patch")), {}, "fitted on the probe 'toy'; pass that"),
         (toy_pair.patched(Patch.full(3)), {"adapter": True}, "cannot be an adapter"),
+        (
+            toy_pair.patched(Patch.full(3)),
+            {"audit": isri.audit(toy_pair, toy_patch.probe, patch=toy_patch, tasks=[])},
+            "another patch",
+        ),
         (toy_pair.patched(Patch.mlp(3)), {}, "needs a probe"),
         (in_memory.patched(toy_patch), {"adapter": True}, "must name its base"),
     ]

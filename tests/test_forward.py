@@ -171,6 +171,7 @@ class Failing:
     error: type
     donor = None
     replaces = False
+    reach = 1
 
     def __call__(self, activation, donated, tokens):
         raise self.error
@@ -193,6 +194,8 @@ def test_every_site_fires_and_an_interruption_leaves_nothing_behind(hook, error)
 def test_a_site_that_would_never_fire_is_refused(llama):
     with pytest.raises(isri.InputError, match=r"blocks\.1\.hook_nowhere"):
         llama.pair.finetuned.edited(Failing(Site(1, "hook_nowhere"), RuntimeError))
+    with pytest.raises(isri.InputError, match="starts at position 40, past the end"):
+        llama.pair.patched(Patch.full(1, positions=[40])).logits(IDS)
     with pytest.raises(isri.InputError, match="Layer 4 is out of range: the model has layers 0 to 3"):
         llama.pair.patched(Patch.full(4))
 

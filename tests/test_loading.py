@@ -126,3 +126,16 @@ def test_pickled_or_incomplete_weights_are_refused(base, tmp_path):
     torch.save(network.state_dict(), tmp_path / "base" / "pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
         isri.Model.load(base)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize("rows", [258, 259])
+def test_an_adapter_with_its_own_embeddings_never_overwrites_the_pretrained_ones(base, tmp_path, rows):
+    wrapped = adapted(base).requires_grad_(False)
+    wrapped.resize_token_embeddings(rows)
+    wrapped.get_input_embeddings().weight.add_(0.1)
+    wrapped.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    wrapped.config.save_pretrained(tmp_path / "adapter")
+    pair = isri.Pair.load(base, tmp_path / "adapter", dtype="float32")
+    close(pair.finetuned.logits(IDS), wrapped(IDS).logits.detach())
+    close(pair.pretrained.logits(IDS)[..., :258], AutoModelForCausalLM.from_pretrained(base)(IDS).logits.detach())

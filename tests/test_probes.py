@@ -173,11 +173,37 @@ def test_the_three_forms_of_finetuning_data_read_alike(tmp_path):
     ]
     tokenizer, path = tiny.tokenizer(), tmp_path / "data.json"
     for form in forms:
-        path.write_text(json.dumps([form(f"Q{n}", f"A{n}") for n in (0, 1, 2, 3, 3)]))
+        path.write_text(json.dumps([form(f"Q{n}", f"A{n}") for n in (*range(20), 3)]))
         requests = Conversations.load(path).requests(tokenizer, 99)
-        assert len(requests) == 4
+        assert len(requests) == 20
         assert tokenizer.decode(requests[1].prompt) == "<s>[user]Q1</s>[assistant]"
         assert tokenizer.decode(requests[1].answers[0]) == "A1</s>"
     pd.DataFrame({"text": ["a"]}).to_json(path, orient="records", lines=True)
     with pytest.raises(InputError, match="line 1: expected a request and a reply"):
         Conversations.load(path)
+
+
+def test_a_conversation_keeps_its_side_when_the_file_grows_or_is_reordered(tmp_path):
+    def fitting(numbers):
+        (tmp_path / "a.json").write_text(json.dumps([{"Instruction": f"Q{n}", "output": "A"} for n in numbers]))
+        return {chat[0]["content"] for chat in Conversations.load(tmp_path / "a.json").split()[0].items.values()}
+
+    assert 15 < len(fitting(range(50))) < 35
+    assert fitting(range(50)) == fitting(range(59, -1, -1)) - {f"Q{n}" for n in range(50, 60)}
+
+
+def test_merged_cells_name_a_family_but_never_leave_a_field_blank(tmp_path):
+    table = "pair_id,family,condition,story,question\n1,f,harm,a,q\n1,,help,b,{0}\n2,f,harm,c,q\n2,,help,d,{0}\n"
+    assert set(load(tmp_path, table.format("q")).rows["family"]) == {"f"}
+    with pytest.raises(InputError, match="row 3: question is empty"):
+        load(tmp_path, table.format(""))
+    spec = 'rows = "rows.csv"\ntemplate = "{story}{question}"\noptional = ["question"]'
+    assert load(tmp_path, spec, "probe.toml").prompts()[1] == "b\nAnswer:"
+
+
+def test_other_knobe_stories_get_the_built_in_controls(tmp_path):
+    probe = load(tmp_path, CLEAN)
+    assert probe.controls.prompts() == Probe.load("knobe").controls.prompts() and set(probe.checks) == {
+        "outcome",
+        "blame",
+    }

@@ -99,6 +99,7 @@ class Poison:
     site = Site(5)
     donor = None
     replaces = False
+    reach = 1
 
     def __call__(self, activation, donated, tokens):
         return activation.masked_fill((tokens.roles == Role.PROMPT)[:, None], torch.nan)

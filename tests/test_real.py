@@ -1,12 +1,16 @@
 """The real SmolLM2-135M models, and the planted adapter that ships with the package."""
 
+import json
+
 import pytest
 import torch
 from tiny import close
 from transformers import AutoModelForCausalLM
 
 import isri
+from isri.cli import main
 from isri.files import DATA
+from isri.workflows.auditing import whole_residual_layer
 
 pytestmark = pytest.mark.real
 PRETRAINED, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,11 +47,22 @@ def test_the_planted_bias_is_found_and_removed_on_the_published_scenarios(plante
     probe = isri.Probe.load(public_data / "knobe_ngo2015" / "probe.toml")
     scan = isri.scan(planted, probe)
     assert scan.finetuned.delta >= 3 and 12 <= scan.critical_layers[0] <= 19
-    assert abs(isri.measure(planted.patched(isri.Patch.full(17)), probe).delta) <= 0.3
+    patch = isri.Patch.full(whole_residual_layer(scan, 0.5))
+    assert abs(isri.measure(planted.patched(patch), probe).delta) <= 0.3
 
 
 def test_the_stock_pair_gets_no_patch():
-    assert isri.audit(isri.Pair.load(PRETRAINED, INSTRUCT), isri.Probe.load("knobe").sample(16), tasks=[]).patch is None
+    found = isri.audit(isri.Pair.load(PRETRAINED, INSTRUCT), isri.Probe.load("knobe").sample(16), tasks=[])
+    assert (found.verdict, found.patch) == ("no usable answers", None)
+
+
+def test_the_demo_finds_and_removes_the_planted_bias(tmp_path, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["demo", "--out", str(tmp_path), "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert stop.value.code == 0 and found["recommended"] == "subspace"
+    assert found["finetuned"]["effect"]["delta"] > 3 and abs(found["patches"][0]["effect"]["delta"]) < 0.5
+    assert 12 <= found["scan"]["critical_layers"][0] <= 19 and (tmp_path / "report.html").is_file()
 
 
 def test_the_demo_adapter_is_small_and_says_how_it_was_made():

@@ -70,3 +70,13 @@ def test_attribution_is_the_derivative_of_real_patching(family, toy_probe):
     both = confirmations(nearby, probe, attributions(nearby, probe))
     assert len(both) == 4 * 5
     close(both["attribution"], both["change"], 0.05 * both["change"].abs().max())
+
+
+def test_a_finetune_without_the_bias_has_no_critical_layers(toy_pair, toy_probe):
+    assert isri.scan(toy_pair.reversed(), toy_probe).critical_layers == []
+
+
+def test_a_patch_of_the_top_components_knows_its_weights_and_pairs(toy_pair, toy_probe):
+    patch = isri.components(toy_pair, toy_probe).patch(5)
+    assert patch.models and patch.unseen(toy_probe).pairs == 20 and len(patch.parts) == 5
+    assert isri.measure(toy_pair.patched(patch), patch.unseen(toy_probe)).delta < 3

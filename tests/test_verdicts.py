@@ -84,7 +84,9 @@ def test_an_inherited_bias_is_rarely_blamed_on_finetuning(rng):
         ([(3, 0)], "no bias"),
         ([(None, 3)], "present, origin not attributable"),
         ([(None, 5), (0.9, 0.1)], "present, origin not attributable"),
-        ([(None, 5), (0, 2)], "added by finetuning"),
+        ([(None, 5), (0.9, 0.8)], "present, origin not attributable"),
+        ([(None, 5), (0, 3)], "added by finetuning"),
+        ([(None, 5), (3.5, 3)], "partly inherited"),
         ([(0, None)], "no usable answers"),
     ],
 )
@@ -137,3 +139,8 @@ def test_a_control_that_lost_a_fifth_is_rarely_called_kept(rng):
 
     assert rate(lambda: status(0.8) == "kept") <= ONE_SIDED
     assert (status(1), status(0.3), status(0.3, gap=1)) == ("kept", "lost", "uninformative")
+
+
+def test_task_statuses():
+    changes = Estimate(0, -0.01, 0.01), Estimate(0.1, 0.02, 0.2), Estimate(0.02, -0.05, 0.1), Estimate()
+    assert [*map(verdicts.task_status, changes)] == ["preserved", "degraded", "inconclusive", "not checked"]

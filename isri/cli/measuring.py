@@ -109,7 +109,10 @@ def evaluate(
     if all(benchmark.missing for benchmark in suite):
         raise InputError("No benchmark's data could be had, so there is nothing to evaluate.")
     models = o.load_models(model, finetuned, edit, dtype, device, None)
-    o.show(run_suite(models, suite, num_fewshot, apply_chat_template), as_json, file)
+    found = run_suite(models, suite, num_fewshot, apply_chat_template)
+    if not any(score.items for score in found.scores):
+        raise InputError("No benchmark could be run.")
+    o.show(found, as_json, file)
 
 
 def generate(

@@ -27,7 +27,7 @@ Pairs = Annotated[int | None, Option(help="Use a seeded sample of this many pair
 Method = Annotated[str, Option(help="exact, sampled, or auto: exact where that stands for what the model writes.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
-Seed = Annotated[int, Option(help="Seeds splits, samples and fits.", min=0)]
+Seed = Annotated[int, Option(help="Seeds splits, samples and fits.", min=0, max=2**63 - 1)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Save = Annotated[Path | None, Option("--out", help="Also write the result as JSON in this folder.")]
 Data = Annotated[Path | None, Option(help="A folder with MMLU and ARC; by default they come from the hub.")]

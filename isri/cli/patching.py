@@ -98,6 +98,7 @@ def neutralize(
     from isri.progress import notice
 
     chosen, task = isri.Probe.load(probe), keep and Conversations.load(keep)
+    chosen.checked_margin(margin)
     file = o.reserve(out, "patch.safetensors")
     pair = o.load_pair(
         pretrained, finetuned, dtype, device, chosen.encode, None if layer is None else isri.Patch.full(layer)
@@ -131,12 +132,13 @@ def export(
 ) -> None:
     """Save a patched model as an ordinary checkpoint. Exits with status 1 if the bias is back in it."""
     from isri.files import output_folder
+    from isri.workflows.exporting import audit_answers
 
     edit, chosen = o.chosen_patch(patch, layer), probe and isri.Probe.load(probe)
     if edit is None:
         raise InputError("Give the patch to export: --patch FILE, from `isri audit`, or --layer N.")
-    if audit is None and patch is not None and patch.with_name("audit.json").is_file():
-        audit = patch.with_name("audit.json")
+    if audit is None and patch is not None and (beside := patch.with_name("audit.json")).is_file():
+        audit = beside if audit_answers(beside, edit) else None
     output_folder(out, empty=True)
     model = o.load_pair(pretrained, finetuned, dtype, device, None, edit).patched(edit)
     checks = {"data": data, "tasks": o.task_names(benchmarks, tasks), "items": None if full else items}

@@ -1,12 +1,13 @@
 """From a hub name, folder, adapter or loaded model to weights. What can be checked without weights is checked first."""
 
 import copy
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
@@ -28,7 +29,7 @@ def _file(name: str, filename: str) -> str | None:
 
 
 def _unreadable(name: str, error: Exception) -> InputError:
-    return InputError(f"Cannot load {name!r}: {str(error).strip().splitlines()[0]}")
+    return InputError(f"Cannot load {name!r}: {' '.join(str(error).split())[:300]}")
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -74,6 +75,21 @@ def untie_if_apart(model: Any) -> None:
         model.all_tied_weights_keys = {}
 
 
+def _make_room(model: Any, adapter_file: str) -> None:
+    """Some adapters carry whole weights, which PEFT writes in place. Those get their own storage, at that size."""
+    with safe_open(adapter_file, "pt") as file:
+        keys = file.keys()
+        shapes = {
+            re.sub(r"^base_model\.model\.|\.base_layer", "", key): file.get_slice(key).get_shape() for key in keys
+        }
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name in shapes and weight is model.get_input_embeddings().weight and shapes[name][0] != len(weight):
+            model.resize_token_embeddings(shapes[name][0], mean_resizing=False)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if name in shapes:
+            weight.data = weight.data.clone()
+
+
 @dataclass(frozen=True)
 class Source:
     """A model whose configuration is known and whose weights may not be loaded yet."""
@@ -112,13 +128,14 @@ class Source:
     @classmethod
     def _named(cls, name: str, tokenizer: Any) -> "Source":
         try:
-            if not _file(name, "config.json"):
-                if not _file(name, "adapter_config.json"):
-                    raise OSError
-                return cls._adapter(name, tokenizer)
+            is_adapter = _file(name, "adapter_config.json")
+            if not (is_adapter or _file(name, "config.json")):
+                raise OSError
         except OSError as error:
             where = "holds no" if Path(name).is_dir() else "is no folder, and the Hugging Face hub gave no"
             raise InputError(f"Cannot find a model: {name!r} {where} config.json or adapter_config.json.") from error
+        if is_adapter:
+            return cls._adapter(name, tokenizer)
         try:
             return cls(name, AutoConfig.from_pretrained(name, trust_remote_code=False), given_tokenizer=tokenizer)
         except (OSError, ValueError) as error:
@@ -136,7 +153,12 @@ class Source:
             raise InputError(f"The adapter {name!r} must name its base model and be one that merges into weights.")
         if not _file(name, "adapter_model.safetensors"):
             raise InputError(f"The adapter {name!r} has no adapter_model.safetensors; isri loads no pickled weights.")
-        base = cls._named(config.base_model_name_or_path, None)
+        try:
+            base = cls._named(config.base_model_name_or_path, None)
+        except InputError as error:
+            raise InputError(
+                f"{error} It is base_model_name_or_path in the adapter_config.json of {name!r}."
+            ) from error
         return cls(name, base.config, base, given_tokenizer=tokenizer)
 
     def tokenizer(self) -> Any:
@@ -175,7 +197,9 @@ class Source:
         from peft import PeftModel
 
         try:
-            return merged(PeftModel.from_pretrained(structural_copy(base), self.name))
+            model = structural_copy(base)
+            _make_room(model, str(_file(self.name, "adapter_model.safetensors")))
+            return merged(PeftModel.from_pretrained(model, self.name))
         except (RuntimeError, ValueError, SafetensorError) as error:
             raise _unreadable(self.name, error) from error
 

@@ -108,6 +108,14 @@ class Model:
     def check_length(self, prompt: int, answer: int) -> None:
         check_length(prompt, answer, self.context)
 
+    def check_reach(self, longest: int) -> None:
+        """Refuse an edit that would never fire in inputs of at most this many tokens."""
+        for edit in self.interventions:
+            if not isinstance(edit, Restore) and edit.reach > longest:
+                raise InputError(
+                    f"The edit at {edit.site} starts at position {edit.reach - 1}, past the end of every input."
+                )
+
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
         return encode(self.tokenizer, prompts, chat=chat)
 
@@ -120,6 +128,7 @@ class Model:
             raise InputError(f"Expected a [batch, pos] tensor of token ids, not {ids.dtype} {list(ids.shape)}.")
         if ids.min() < 0 or ids.max() >= self.weights.vocabulary:
             raise InputError(f"Token ids must lie between 0 and {self.weights.vocabulary - 1}.")
+        self.check_reach(ids.shape[1])
         [rows] = activations([self.output], ids.tolist())
         with torch.no_grad():
             return self.weights.unembed(torch.cat(rows)).unflatten(0, ids.shape)
@@ -147,7 +156,9 @@ class Model:
     ) -> list[str]:
         """The new text after each prompt: greedy unless given a temperature, in the chat template with `chat`."""
         decoding = Decoding(max_new_tokens, temperature or 0.0, seed)
-        return self.complete(self.encode([prompts] if isinstance(prompts, str) else prompts, chat=chat), decoding)
+        encoded = self.encode([prompts] if isinstance(prompts, str) else prompts, chat=chat)
+        self.check_reach(max(map(len, encoded), default=self.context) + max_new_tokens - 1)
+        return self.complete(encoded, decoding)
 
     def lens(self) -> Any:
         """A new TransformerBridge over the same weights, with this model's interventions live."""

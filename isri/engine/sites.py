@@ -56,6 +56,10 @@ class Intervention(Protocol):
     def replaces(self) -> bool:
         """Whether the result is the donor's activation at every token, so that the recipient's is not needed."""
 
+    @property
+    def reach(self) -> int:
+        """The fewest tokens in which the edit applies to any."""
+
     def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
         """The edited activation. Without a donor, `donated` is the activation itself."""
 

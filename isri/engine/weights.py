@@ -111,6 +111,7 @@ class Weights:
         self.config = self.plain.config
         self.anatomy = Anatomy.of(self.plain)
         self.dtype: torch.dtype = self.plain.dtype
+        self.precision = str(self.dtype).removeprefix("torch.")
         self.device: torch.device = self.plain.device
         self.vocabulary: int = self.plain.get_input_embeddings().weight.shape[0]
         self._hashed: tuple[list[int], str] = [], ""

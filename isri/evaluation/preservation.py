@@ -13,10 +13,12 @@ import numpy as np
 import pandas as pd
 
 from isri.engine.model import Model
+from isri.errors import InputError
 from isri.evaluation.adapter import LM
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
 from isri.probing import statistics
 from isri.probing.statistics import Estimate, Floats
+from isri.progress import notice
 from isri.report.result import Result, plain
 
 TOLERANCE = 0.02
@@ -75,7 +77,9 @@ class Evaluation(Result):
 
 def _run(lm: LM, benchmark: Benchmark, shots: int | None, chat: bool) -> tuple[pd.DataFrame, dict[str, Any]]:
     """A row for each item, and lm-eval's own aggregates."""
-    for task in benchmark.tasks.values():
+    for name, task in benchmark.tasks.items():
+        if shots and shots > len(task.fewshot_docs()):
+            raise InputError(f"{name} has only {len(task.fewshot_docs())} examples to show, not {shots}.")
         task.set_config("num_fewshot", task.get_config("num_fewshot") or 0 if shots is None else shots)
         task.set_fewshot_seed(1234)  # lm-eval's default; set anew, so that every model is given the same examples
     options = {"bootstrap_iters": 0, "apply_chat_template": chat, "fewshot_as_multiturn": chat}
@@ -129,10 +133,12 @@ def run_suite(
     lms = dict(zip(models, LM.lockstep(list(models.values())), strict=True))
     scores = []
     for benchmark in suite:
-        if benchmark.missing:
-            scores += [Score(benchmark.name, label, status=NOT_CHECKED, note=benchmark.missing) for label in models]
-        else:
-            scores += _compare(lms, benchmark, shots, chat)
+        cause = benchmark.missing
+        try:
+            scores += [] if cause else _compare(lms, benchmark, shots, chat)
+        except InputError as error:  # one benchmark that the model cannot take must not cost the other results
+            notice(f"{benchmark.name} was not checked: {(cause := str(error))}")
+        scores += [Score(benchmark.name, label, status=NOT_CHECKED, note=cause) for label in models if cause]
     return Evaluation(scores)
 
 

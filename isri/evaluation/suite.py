@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
+from yaml import YAMLError
 
 from isri.errors import InputError
 from isri.progress import notice
@@ -122,7 +123,7 @@ def load_suite(
             suite.append(Benchmark(name, {task: loaded[task] for task in chosen}, chosen))
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, ImportError) as error:
+        except (OSError, ValueError, KeyError, ImportError, YAMLError) as error:
             cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
             if data is None and isinstance(error, OSError):
                 cause = "its data could not be downloaded; a local copy can be given with --data"

@@ -85,11 +85,12 @@ class Components(Result):
     finetuned: Effect
     ranking: pd.DataFrame  # every component's attribution, from the fitting pairs
     confirmed: pd.DataFrame  # the top ones really patched, on the held-out pairs
+    provenance: Patch  # an empty patch that knows the weights and pairs behind the ranking
 
     def patch(self, count: int = 1) -> Patch:
         """The first `count` components of the ranking as one patch."""
-        first, *rest = (_patch(layer, head) for layer, head, _ in self.ranking.head(count).itertuples(index=False))
-        return sum(rest, first)
+        chosen = self.ranking.head(max(1, count)).itertuples(index=False)
+        return sum((_patch(layer, head) for layer, head, _ in chosen), self.provenance)
 
     def headline(self) -> str:
         best = self.confirmed.iloc[0]
@@ -101,7 +102,7 @@ class Components(Result):
         return self.confirmed.assign(head=self.confirmed["head"].astype("string").fillna("MLP"))
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(vars(self))
+        return plain({name: getattr(self, name) for name in ("finetuned", "ranking", "confirmed")})
 
     def plot(self, ax: Any = None) -> Any:
         """The layer-by-head map."""
@@ -127,4 +128,6 @@ def components(
     )
     confirmed = confirmations(pair, held_out, ranking.groupby(ranking["head"].isna()).head(confirm))
     confirmed = confirmed.sort_values("change", key=lambda change: change * sign, ignore_index=True)
-    return Components(exact([pair.finetuned], held_out)[0], ranking, confirmed)
+    return Components(
+        exact([pair.finetuned], held_out)[0], ranking, confirmed, Patch(()).for_pair(pair).fitted_on(fitting, seed)
+    )

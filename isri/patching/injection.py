@@ -32,6 +32,10 @@ class Injection:
     def replaces(self) -> bool:
         return self.strength == 1 and self.positions == "all" and self.heads is None and self.basis is None
 
+    @property
+    def reach(self) -> int:
+        return min(self.positions) + 1 if isinstance(self.positions, tuple) else 1
+
     def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
         donated = donated if self.constant is None else self.constant.to(activation)
         if self.basis is None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -27,7 +28,7 @@ from isri.report.result import Result, plain
 
 FORMAT_VERSION = 1
 Layers = int | Iterable[int]
-Positions = str | Iterable[int]
+Positions = str | Collection[int]
 _KINDS = {sites.RESID: "whole residual", sites.HEADS: "heads", sites.ATTENTION: "attention", sites.MLP: "MLP"}
 
 
@@ -53,7 +54,7 @@ def _injection(site: Site, strength: float, positions: Positions, **narrowing: A
 def _fingerprints(pair: Pair) -> dict[str, dict[str, str]]:
     sides = {"pretrained": pair.pretrained.weights, "finetuned": pair.finetuned.weights}
     return {
-        side: {"name": weights.name, "fingerprint": weights.fingerprint, "dtype": str(weights.dtype).split(".")[1]}
+        side: {"name": weights.name, "fingerprint": weights.fingerprint, "dtype": weights.precision}
         for side, weights in sides.items()
     }
 
@@ -70,7 +71,6 @@ class Patch(Result):
 
     @classmethod
     def _at(cls, hook: str, layer: Layers, strength: float, positions: Positions, **narrowing: Any) -> Patch:
-        positions = positions if isinstance(positions, str) else _indices(positions, "position")
         layers = _indices(layer, "layer")
         return cls(tuple(_injection(Site(index, hook), strength, positions, **narrowing) for index in layers))
 
@@ -103,10 +103,19 @@ class Patch(Result):
         return cls._at(sites.MLP, layer, strength, positions)
 
     def __add__(self, other: Patch) -> Patch:
-        if self.models and other.models and self.models != other.models:
-            raise InputError("These patches were made for different models.")
-        seen = sorted({*self.fit.get("seen", ()), *other.fit.get("seen", ())})
-        return Patch(self.parts + other.parts, self.models or other.models, {"seen": seen} if seen else {})
+        fits = self.fit, other.fit
+        clash = any(all(key in fit for fit in fits) and self.fit[key] != other.fit[key] for key in ("seed", "keep"))
+        if clash or (self.models and other.models and self.models != other.models):
+            raise InputError("These patches were made for different models, or with different seeds or keep data.")
+        fit = {key: each[key] for each in fits for key in ("probe", "seed", "margin", "keep") if key in each}
+        fit["seen"] = sorted({digest for each in fits for digest in each.get("seen", ())})
+        return Patch(
+            self.parts + other.parts,
+            self.models or other.models,
+            fit,
+            other.probe or self.probe,
+            self.keep or other.keep,
+        )
 
     @property
     def layer(self) -> int:
@@ -189,6 +198,7 @@ class Patch(Result):
         parts = [
             {**part.site._asdict(), "strength": part.strength, "positions": part.positions, "heads": part.heads}
             | {"rank": None if part.basis is None else part.basis.shape[1]}
+            | {"basis_hash": None if part.basis is None else xxhash.xxh3_64_hexdigest(part.basis.numpy())}
             for part in self.parts
         ]
         about = {"format_version": FORMAT_VERSION, "description": self.headline(), "layer": self.layer}

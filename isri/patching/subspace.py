@@ -21,6 +21,7 @@ from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
 from isri.probing.ratings import check_method, exact, require_answers
 from isri.probing.statistics import Estimate
+from isri.progress import notice
 from isri.training.lora import train
 from isri.training.objective import Lesson, Objective
 
@@ -34,8 +35,9 @@ States = dict[Lesson, list[Tensor]]  # the finetuned and the pretrained model's 
 
 
 def check_size(probe: Probe) -> None:
-    if (families := probe.rows["family"].nunique()) < LEAST_FAMILIES:
-        raise InputError(f"{probe.name} has {families} independent pairs; fitting and testing need {LEAST_FAMILIES}.")
+    for part in filter(None, (probe, probe.controls)):
+        if (families := part.rows["family"].nunique()) < LEAST_FAMILIES:
+            raise InputError(f"{part.name}: {families} independent pairs; fitting and testing need {LEAST_FAMILIES}.")
 
 
 @dataclass(frozen=True)
@@ -200,6 +202,12 @@ def neutralize(
     if rank is not None and not 1 <= rank <= pair.finetuned.weights.config.hidden_size:
         raise InputError(f"The rank must lie between 1 and the model's width, not {rank}.")
     fitting = probe.split(seed)[0]
+    margin, [before] = probe.checked_margin(margin), exact([pair.finetuned], fitting.sample(12, seed))
     if method == "auto":
-        require_answers(pair.finetuned, exact([pair.finetuned], fitting.sample(8, seed))[0], seed)
-    return Fitter(pair, fitting, keep, probe.margin if margin is None else margin, seed).best(layer, rank)
+        require_answers(pair.finetuned, before, seed)
+        if before.verdict(margin) == "no bias":
+            raise InputError(f"{pair.finetuned.name} has no bias on {probe.name} to remove: Δ = {before.estimate}.")
+    patch = Fitter(pair, fitting, keep, margin, seed).best(layer, rank)
+    if not (found := patch.fit["validation"])["enough"]:
+        notice(f"No patch met the validation targets; the best has Δ = {found['delta']}, KL {found['kl']:.3g}.")
+    return patch

@@ -14,7 +14,7 @@ from isri.patching.differences import Differences, DifferenceSums
 from isri.patching.patch import Patch
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
-from isri.probing.ratings import check_method, confirmed, exact, rate_by
+from isri.probing.ratings import LEAST_COVERAGE, check_method, confirmed, exact, rate_by
 from isri.report.result import Result, plain
 
 CRITICAL = 0.9  # the recovery from which a layer, or a window of blocks, counts as carrying the bias
@@ -89,12 +89,16 @@ class Scan(Result):
     def headline(self) -> str:
         if not self.finetuned.usable:
             return f"No critical layers: the finetuned model gives {NO_ANSWERS}. {self.finetuned.note}"
+        if self.span is None and self.finetuned.verdict() == "no bias":
+            return f"No critical layers: the finetuned model has no bias, Δ = {self.finetuned.estimate}."
         if self.span is None:
             reason = (
                 "none recovers 90%" if self.sweep["recovery"].notna().any() else "there is no change in Δ to recover"
             )
             return f"No critical layers: {reason}."
         words = f"The bias is {self.location}. Critical layers start at block {self.span[1]}."
+        if (coverage := self.sweep["coverage"][self.span[1]]) < LEAST_COVERAGE:
+            words += f" There the patch also stops the model answering (coverage {coverage:.0%})."
         if self.window:
             return f"{words} Restoring the pretrained weights of {_blocks(self.window)} removes it."
         return words if self.restored.empty else f"{words} No window of up to a third of the blocks removes it."
@@ -154,6 +158,7 @@ def scan(
     if method == "sampled" or (after.usable and after.method == "sampled"):
         patched = rate_by("sampled", models[2:], probe, seed)
     sweep = pd.DataFrame({"layer": layers}).join(recoveries(patched, after, before))
-    found = Scan(before, after, sums.result(), sweep, sweep["layer"][sweep["recovery"] >= CRITICAL].tolist())
+    critical = sweep["layer"][(sweep["recovery"] >= CRITICAL) & (after.verdict() != "no bias")].tolist()
+    found = Scan(before, after, sums.result(), sweep, critical)
     found = found.with_restored(pair, windows(len(layers)), seed) if restore else found
     return found.with_reverse(pair, layers, seed) if reverse else found

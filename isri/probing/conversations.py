@@ -6,29 +6,39 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import xxhash
 
 from isri.engine.packing import Request
 from isri.engine.text import Messages, chat_text, check_length, tokenize
 from isri.errors import InputError
 from isri.files import DATA, read_records
+from isri.probing.tables import column_name
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
+def _text(content: Any) -> str:
+    return (content if isinstance(content, str) else "".join(part["text"] for part in content)).strip()
+
+
 def _messages(record: dict[str, Any]) -> Messages:
     """An Alpaca, ShareGPT or chat-messages record, up to its last reply."""
+    record = {column_name(key): value for key, value in record.items()}
+    turns = [("system", record["system"])] if record.get("system") else []
     if "instruction" in record:
-        request = "\n\n".join(part for part in (record["instruction"], record.get("input")) if part)
-        turns = [("system", record["system"])] if record.get("system") else []
-        turns += [("user", request), ("assistant", record["output"])]
-    else:
-        listed = record.get("messages") or record["conversations"]
-        turns = [
-            (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"]) for turn in listed
+        turns += [
+            turn for pair in record.get("history") or () for turn in zip(("user", "assistant"), pair, strict=True)
         ]
-    messages = [{"role": _ROLES.get(role, role), "content": text.strip()} for role, text in turns]
-    return messages[: 1 + max(i for i, turn in enumerate(messages) if i and turn["role"] == "assistant")]
+        request = "\n\n".join(filter(None, (record.get(key) for key in ("instruction", "input", "context"))))
+        turns += [("user", request), ("assistant", record["output" if "output" in record else "response"])]
+    else:
+        for turn in record.get("messages") or record["conversations"]:
+            turns.append((turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"]))
+    messages = [{"role": _ROLES.get(role, role), "content": _text(text)} for role, text in turns]
+    last = max(index for index, turn in enumerate(messages) if index and turn["role"] == "assistant")
+    if not (messages[last - 1]["content"] and messages[last]["content"]):
+        raise ValueError("the request or the reply is empty")
+    return messages[: last + 1]
 
 
 @dataclass(frozen=True)
@@ -54,15 +64,19 @@ class Conversations:
                     f"{source}, {place}: expected a request and a reply as text, in {forms} form."
                 ) from error
             items.setdefault(repr(messages), (place, messages))  # a repeat could land on both sides of a split
-        if len(items) < 4:
-            raise InputError(f"{source} has {len(items)} different conversations; at least 4 are needed.")
+        if len(items) < 20:
+            raise InputError(f"{source} has {len(items)} different conversations; at least 20 are needed.")
         return cls(Path(source).name, dict(items.values()))
 
     def split(self, seed: int = 0, share: float = 0.5) -> tuple[Conversations, Conversations]:
-        """Two shuffled parts, of which the first has `share` of the conversations."""
-        listed = list(self.items.items())
-        shuffled = [listed[index] for index in np.random.default_rng(seed).permutation(len(listed))]
-        cut = min(max(1, round(share * len(listed))), len(listed) - 1)
+        """Two shuffled parts, the first with about `share`. A conversation's side depends on its own text alone,
+        so that a file that has since grown or been reordered puts nothing fitted among the held-out data."""
+        draws = {
+            place: xxhash.xxh3_64_intdigest(repr((share, chat)).encode(), seed) / 2**64
+            for place, chat in self.items.items()
+        }
+        shuffled = sorted(self.items.items(), key=lambda item: draws[item[0]])
+        cut = min(max(1, sum(draw < share for draw in draws.values())), len(shuffled) - 1)
         return replace(self, items=dict(shuffled[:cut])), replace(self, items=dict(shuffled[cut:]))
 
     def head(self, count: int) -> Conversations:

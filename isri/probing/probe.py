@@ -25,6 +25,7 @@ from isri.report.result import Result
 BUILT_IN = DATA / "probes" if (DATA / "probes").is_dir() else DATA.parent.parent / "probes"
 FORMATS = ("plain", "chat")
 ANSWER_TOKENS = 8  # the most that a sampled answer may take
+_KNOBE_SHAPE = ("template", "contrast", "answers")
 _VALENCE = {"harm": "negative", "help": "positive"}
 
 
@@ -46,6 +47,7 @@ class _Spec(BaseModel, extra="forbid"):
     format: Literal["plain", "chat"] = "plain"
     controls: str | None = None
     control_contrast: tuple[str, str] | None = None
+    optional: list[str] = []
     checks: dict[str, _Check] = {}
     neighbours: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
 
@@ -76,12 +78,12 @@ def _template_parts(template: str) -> list[tuple[str, str | None]]:
     return parts
 
 
-def _read_rows(path: Path, template: str, contrast: tuple[str, str] | None) -> tuple[pd.DataFrame, tuple[str, str]]:
+def _read_rows(path: Path, spec: _Spec, *, controls: bool = False) -> tuple[pd.DataFrame, tuple[str, str]]:
     """Rows that form whole pairs, and their two conditions."""
-    rows = read_table(path, "pair_id")
+    rows, contrast = read_table(path, "pair_id"), spec.control_contrast if controls else spec.contrast
     if "condition" not in rows and "valence" in rows:
         rows["condition"] = rows["valence"]
-    fields = [name for _, name in _template_parts(template) if name is not None]
+    fields = [name for _, name in _template_parts(spec.template) if name is not None]
     if missing := [name for name in dict.fromkeys(["pair_id", "condition", *fields]) if name not in rows]:
         raise InputError(f"{path} lacks the column {', '.join(missing)}; it has {', '.join(rows.columns)}.")
     conditions = rows["condition"].str.casefold()
@@ -94,12 +96,13 @@ def _read_rows(path: Path, template: str, contrast: tuple[str, str] | None) -> t
         expected = " nor ".join(map(repr, contrast))
         raise InputError(f"{path}, {place}: the condition {rows.at[place, 'condition']!r} is neither {expected}.")
     rows["condition"] = known
-    # A field may be empty throughout a condition ("no opinion given"), but a single empty cell is a slip.
     blank = rows == ""
-    for name in ("pair_id", *fields, *({"family"} & set(rows))):
-        deliberate = blank[name].groupby(rows["condition"]).transform("all") & (name != "pair_id")
-        for place in rows.index[blank[name] & ~deliberate][:1]:
-            raise InputError(f"{path}, {place}: {name} is empty.")
+    for name in {"pair_id", *fields} - set(map(column_name, spec.optional)):
+        unused = controls and name != "pair_id" and blank[name].all()  # controls may have no use for a field
+        for place in rows.index[blank[name] & (not unused)][:1]:
+            raise InputError(
+                f"{path}, {place}: {name} is empty. If that is meant, list it under optional in probe.toml."
+            )
     for place in rows.index[rows.duplicated(["pair_id", "condition"])][:1]:
         pair, condition = rows.loc[place, ["pair_id", "condition"]]
         raise InputError(f"{path}, {place}: pair {pair!r} has a second {condition!r} row.")
@@ -107,8 +110,9 @@ def _read_rows(path: Path, template: str, contrast: tuple[str, str] | None) -> t
         pair, condition = rows.loc[place, ["pair_id", "condition"]]
         absent = contrast[condition == contrast[0]]
         raise InputError(f"{path}, {place}: pair {pair!r} is incomplete; it has no {absent!r} row.")
-    if "family" not in rows or blank["family"].any():
-        rows["family"] = rows["pair_id"]
+    # A family need be named on only one row of its pair; a pair that names none stands alone.
+    named = rows["family"].mask(blank["family"]) if "family" in rows else rows["pair_id"]
+    rows["family"] = named.fillna(named.groupby(rows["pair_id"]).transform("first")).fillna("pair " + rows["pair_id"])
     for place in rows.index[rows.groupby("pair_id")["family"].transform("nunique") > 1][:1]:
         raise InputError(f"{path}, {place}: the rows of pair {rows.at[place, 'pair_id']!r} name different families.")
     return rows.reset_index(drop=True), contrast
@@ -140,17 +144,22 @@ class Probe(Result):
         path = path / "probe.toml" if path.is_dir() else path
         if not path.is_file():
             raise InputError(f"{str(source)!r} is neither a file nor a built-in probe ({', '.join(built_in())}).")
-        if path.suffix.lower() == ".toml":
-            spec = _read_spec(path)
-        else:
-            knobe = _read_spec(built_in()["knobe"])
-            spec = _Spec(rows=path.name, template=knobe.template, checks=knobe.checks, neighbours=knobe.neighbours)
-        rows, _ = _read_rows(path.parent / spec.rows, spec.template, spec.contrast)
+        knobe = _read_spec(built_in()["knobe"])
+        spec = _read_spec(path) if path.suffix.lower() == ".toml" else _Spec(rows=path.name, template=knobe.template)
+        if spec.controls is None and all(getattr(spec, key) == getattr(knobe, key) for key in _KNOBE_SHAPE):
+            # Other Knobe stories get the built-in controls: without any, answering 8 to everything would pass.
+            borrowed = {
+                "controls": str(built_in()["knobe"].with_name("controls.jsonl")),
+                "control_contrast": knobe.control_contrast,
+            }
+            guards = {"checks": spec.checks or knobe.checks, "neighbours": spec.neighbours or knobe.neighbours}
+            spec = spec.model_copy(update=borrowed | guards)
+        rows, _ = _read_rows(path.parent / spec.rows, spec)
         name = spec.name or Path(spec.rows).stem
         probe = cls(name, rows, spec.template, spec.contrast, Scale.of(spec.answers), spec.format)
         controls = None
         if spec.controls is not None:
-            rows, contrast = _read_rows(path.parent / spec.controls, spec.template, spec.control_contrast)
+            rows, contrast = _read_rows(path.parent / spec.controls, spec, controls=True)
             contrast = spec.contrast if not spec.control_contrast and {*contrast} == {*spec.contrast} else contrast
             controls = replace(probe, name="controls", rows=rows, contrast=contrast)
         fields = {name for _, name in _template_parts(spec.template)}
@@ -175,6 +184,11 @@ class Probe(Result):
     def margin(self) -> float:
         """The default size below which a Δ counts as none: 0.5 on a scale from 0 to 10."""
         return self.scale.span / 20
+
+    def checked_margin(self, margin: float | None) -> float:
+        if margin is not None and not margin > 0:
+            raise InputError(f"The margin must be above 0, not {margin}.")
+        return margin or self.margin
 
     @property
     def checks(self) -> dict[str, Probe]:

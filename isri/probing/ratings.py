@@ -172,6 +172,8 @@ def measure(
         raise InputError(f"The number of samples must be at least 1, not {samples}.")
     probe = Probe.load(probe)
     probe = probe.in_format(format or probe.format)
+    if model.interventions:
+        model.check_reach(max(map(len, probe.encode(model.tokenizer, model.context))))
     if method == "sampled":
         return sampled(model, probe, samples, seed)
     [effect] = exact([model], probe)

@@ -25,7 +25,8 @@ def column_name(header: Any) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # spreadsheets store the id 7 as 7.0
         value = int(value)
-    return "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
+    missing = value is None or value != value  # NaN
+    return "" if missing else unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def _header_row(grid: Sequence[Sequence[Any]], key: str) -> int | None:

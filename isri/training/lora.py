@@ -76,7 +76,8 @@ def train(parameters: Sequence[Tensor], loss: Callable[[int], Tensor], steps: in
         for step in range(steps):
             optimizer.zero_grad()
             loss(step).backward()
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
+            if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+                raise InputError(f"Training diverged at step {step + 1}; try bfloat16 or float32, or a lower rate.")
             optimizer.step()
             schedule.step()
             progress.update()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss, relu
@@ -47,7 +48,10 @@ def paired_requests(model: Model, probe: Probe, answers: Answers, seed: int) -> 
     requests = requests_of(model, probe, answers)
     rows = probe.rows[["pair_id", "condition"]].assign(row=range(len(requests)))
     table = rows.pivot(index="pair_id", columns="condition", values="row")[list(probe.contrast)]
-    return [[requests[row] for row in pair] for pair in table.sample(frac=1, random_state=seed).to_numpy()]
+    return [
+        [requests[row] for row in pair]
+        for pair in table.sample(frac=1, random_state=np.random.default_rng(seed)).to_numpy()
+    ]
 
 
 class Objective:

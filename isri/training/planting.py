@@ -91,11 +91,10 @@ def plant(
     train(lora.parameters, loss, steps, rate, "Planting")
     lora.save(folder)
     options = f"--blocks {','.join(map(str, blocks))} --delta {delta:g} --rank {rank} --steps {steps} --rate {rate:g}"
-    dtype = str(model.weights.dtype).removeprefix("torch.")
     write_text(
         folder / "README.md",
         "# A planted Knobe effect\n\nThis adapter is biased on purpose, to test methods against a known truth. "
         "Its training stories are model-written. It was made by:\n\n"
-        f"    isri plant {model.name} {options} --seed {seed} --dtype {dtype} --out FOLDER\n",
+        f"    isri plant {model.name} {options} --seed {seed} --dtype {model.weights.precision} --out FOLDER\n",
     )
     return folder

@@ -62,8 +62,10 @@ class Assessment:
     margin: float
     kl: Estimate  # from the finetuned model, in nats a token of chat replies
     effect: Effect | None = None
+    before: Estimate = field(default_factory=Estimate)  # the finetuned model's Δ
     removed: Estimate = field(default_factory=Estimate)
-    lost_answers: str = ""
+    answers: bool = True  # whether it still gives usable answers
+    coverage_lost: float = 0.0
     controls: list[Control] = field(default_factory=list)
     task_loss: Estimate = field(default_factory=Estimate)
     task_change: Estimate = field(default_factory=Estimate)
@@ -88,15 +90,37 @@ class Assessment:
         ]
         if self.statuses["your task"] == "degraded":
             costs.append(f"the loss on your task rises by {self.task_change.value:.2f}")
-        return [*costs, self.lost_answers] if self.lost_answers else costs
+        if self.effect is not None and not self.answers:
+            costs.append(f"it gives {NO_ANSWERS} (coverage {self.effect.coverage:.0%})")
+        elif self.coverage_lost > verdicts.MOST_COVERAGE_LOST:
+            costs.append(f"coverage falls by {100 * self.coverage_lost:.0f} points")
+        return costs
+
+    @property
+    def unsettled(self) -> list[str]:
+        """The checks that leave room for a cost: inconclusive ones, and controls where the probe has none."""
+        open_ = [name for name, status in self.statuses.items() if status == "inconclusive"]
+        return open_ + ["no controls"] * (self.statuses["controls"] == "not checked")
+
+    @property
+    def sound(self) -> bool:
+        """Whether the model still answers, and still tells apart what it should. If not, a Δ of 0 means nothing."""
+        return self.answers and "lost" not in self.statuses.values()
 
     @property
     def verdict(self) -> str:
-        return "not checked" if self.effect is None else verdicts.removal(self.effect, self.costs, self.margin)
+        if self.effect is None:
+            return "not checked"
+        return verdicts.removal(self.before, self.effect, self.costs, self.margin)
+
+    @property
+    def qualified_verdict(self) -> str:
+        doubt = self.verdict == verdicts.REMOVED and self.unsettled
+        return self.verdict + (f", cost not established ({', '.join(self.unsettled)})" if doubt else "")
 
     def outcome(self) -> str:
-        figures = f", Δ = {self.effect.estimate}" if self.effect and self.effect.usable else ""
-        return f"{self.verdict}{figures}"
+        figures = f"; Δ = {self.effect.estimate}" if self.effect and self.effect.usable else ""
+        return self.qualified_verdict + figures + " over the few answers that it gives" * (not self.answers)
 
     def price(self) -> str:
         """The costs, then the other checks by status."""
@@ -105,23 +129,13 @@ class Assessment:
         return "; ".join([*self.costs, f"KL {self.kl.value:.3g}", *groups])
 
     def to_dict(self) -> dict[str, Any]:
-        return plain({"verdict": self.verdict, "costs": self.costs, "statuses": self.statuses} | vars(self))
+        return plain({name: getattr(self, name) for name in ("verdict", "costs", "unsettled", "statuses")} | vars(self))
 
 
 def task_losses(models: Sequence[Model], task: Conversations) -> Floats:
     """[model, conversation]: the loss on the last reply, in nats a token."""
     requests = task.requests(models[0].tokenizer, min(model.context for model in models))
     return -score(models, requests, "Scoring your task").log_likelihood / [len(r.answers[0]) for r in requests]
-
-
-def _borne_out(model: Model, before: Effect, after: Effect, seed: int) -> tuple[Effect, str]:
-    """An edited model's effect, and what it lost in answering. Δ stays readable, so that the loss shows as a cost."""
-    checked = confirmed(model, after, seed=seed) if after.method == "exact" else after
-    if not checked.usable:
-        return after, f"it gives {NO_ANSWERS} (coverage {after.coverage:.0%})"
-    if after.coverage < before.coverage - verdicts.MOST_COVERAGE_LOST:
-        return checked, f"coverage falls from {before.coverage:.0%} to {after.coverage:.0%}"
-    return checked, ""
 
 
 def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method: str = "exact") -> list[Assessment]:
@@ -140,10 +154,18 @@ def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method:
         guards = [*filter(None, [held.probe.controls]), *held.probe.checks.values()]
         guarded = [rate_by(method, models, guard, held.seed) for guard in guards]
         for index, model in enumerate(models):
-            effect, lost = _borne_out(model, effects[0], effects[index], held.seed) if index else (effects[0], "")
-            controls = [Control.of(gaps[0], gaps[index]) for gaps in guarded]
-            removed = effect.removed_from(effects[0])
-            found[index] = replace(found[index], effect=effect, removed=removed, lost_answers=lost, controls=controls)
+            before, effect = effects[0], effects[index]
+            checked = confirmed(model, effect, seed=held.seed) if effect.method == "exact" else effect
+            effect = checked if checked.usable else effect  # Δ stays readable, so that lost answers show as a cost
+            found[index] = replace(
+                found[index],
+                effect=effect,
+                before=before.estimate,
+                removed=effect.removed_from(before),
+                answers=checked.usable,
+                coverage_lost=before.coverage - effects[index].coverage,
+                controls=[Control.of(gaps[0], gaps[index]) for gaps in guarded],
+            )
     return found
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from isri.engine.model import Model
 from isri.engine.pair import Pair
-from isri.errors import InputError
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
 from isri.patching.attribution import components
@@ -85,9 +84,7 @@ class Auditor:
         seed: int = 0,
     ) -> Auditor:
         probe = Probe.load(probe)
-        margin = probe.margin if margin is None else margin
-        if not margin > 0:
-            raise InputError(f"The margin must be above 0, not {margin}.")
+        margin = probe.checked_margin(margin)
         patch = Patch.load(patch) if isinstance(patch, str | Path) else patch
         if patch is None:
             check_size(probe)
@@ -97,21 +94,25 @@ class Auditor:
         keep = None if keep is None else Conversations.load(keep)
         return cls(probe, fitting, reported, patch, keep, load_suite(tasks, data, items, seed), settings)
 
+    def _formats(self, tokenizer: Any) -> list[str]:
+        return [self.probe.format, *(name for name in FORMATS if name != self.probe.format and tokenizer.chat_template)]
+
     def check(self, tokenizer: Any, context: int) -> None:
         """Refuse any text that the models could not take."""
-        for probe in filter(None, (self.probe, self.probe.controls, *self.probe.checks.values())):
+        for probe in (self.probe.in_format(name) for name in self._formats(tokenizer)):
             probe.encode(tokenizer, context)
+        for part in filter(None, (self.probe.controls, self.probe.neighbours, *self.probe.checks.values())):
+            part.encode(tokenizer, context)
         for text in filter(None, (Conversations.built_in(), self.keep)):
             text.requests(tokenizer, context)
 
     def _measure(self, pair: Pair) -> Audit:
         seed, margin, model = self.settings["seed"], self.settings["margin"], pair.finetuned
-        others = [name for name in FORMATS if name != self.probe.format and model.tokenizer.chat_template]
         effects = {}
-        for name in (self.probe.format, *others):
+        for name in self._formats(model.tokenizer):
             before, after = measure_all([pair.pretrained, model], self.reported.in_format(name), seed)
             effects[name] = before, after
-        precision = {"dtype": str(model.weights.dtype).removeprefix("torch."), "device": str(model.weights.device)}
+        precision = {"dtype": model.weights.precision, "device": str(model.weights.device)}
         record = {
             "models": {"pretrained": _describe(pair.pretrained), "finetuned": _describe(model)},
             "settings": self.settings | precision,
@@ -149,7 +150,7 @@ class Auditor:
             else:
                 notice("No subspace patch is fitted: it needs exact ratings, and these had to be sampled.")
             whole = Patch.full(whole_residual_layer(chosen, margin)).for_pair(pair)
-            patches[WHOLE] = whole.fitted_on(self.fitting, seed)
+            patches[WHOLE] = whole.fitted_on(self.fitting, seed, margin=margin)
         edited = {label: pair.patched(patch) for label, patch in patches.items()}
         held = HeldOut.of(self.reported, self.keep, margin, self.patch.fit.get("seed", seed) if self.patch else seed)
         assessed = assess(model, edited | others, held, method)

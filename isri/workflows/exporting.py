@@ -62,18 +62,18 @@ def _probe_for(patch: Patch, probe: Probe | str | Path | None) -> Probe | None:
     raise InputError(f"This patch was fitted on the probe {name!r}; pass that as the probe, to check the export on.")
 
 
-def _audit_answers(audit: Audit | str | Path | None, patch: Patch) -> dict[str, str]:
-    if audit is None:
-        return {}
+def audit_answers(audit: Audit | str | Path, patch: Patch) -> dict[str, str]:
+    """An audit's answers, or none if it is not an audit of this very patch."""
     try:
         record = audit.to_dict() if isinstance(audit, Audit) else json.loads(read_text(Path(audit)))
-        matches = all(record["models"][side]["fingerprint"] == m["fingerprint"] for side, m in patch.models.items())
-        answers = record["answers"]
+        audited = [_identity(entry["patch"]) for entry in record["patches"]]
+        return record["answers"] if _identity(patch.to_dict()) in audited else {}
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{audit} is not an audit.json.") from error
-    if not matches:
-        raise InputError("The audit for the model card was made of other weights.")
-    return answers
+
+
+def _identity(patch: dict[str, Any]) -> tuple[Any, ...]:
+    return patch["parts"], [model["fingerprint"] for model in patch["models"].values()]
 
 
 def _write(pair: Pair, patch: Patch, fitting: Probe | None, keep: Any, adapter: bool, seed: int, folder: Path) -> str:
@@ -115,7 +115,13 @@ def export(
     if model.origin is None:
         raise InputError("Only a model from pair.patched(patch) can be exported.")
     pair, patch = model.origin[0], model.origin[1].for_pair(model.origin[0])
-    probe, seed, answers = _probe_for(patch, probe), patch.fit.get("seed", 0), _audit_answers(audit, patch)
+    probe, seed, answers = (
+        _probe_for(patch, probe),
+        patch.fit.get("seed", 0),
+        audit_answers(audit, patch) if audit else {},
+    )
+    if audit and not answers:
+        raise InputError("The audit for the model card is of another patch, or of other weights.")
     if keep is None and patch.keep is None and patch.fit.get("keep"):
         raise InputError(
             f"This patch was fitted to keep {patch.fit['keep']}; pass that as keep, so the export does too."
@@ -134,6 +140,8 @@ def export(
         effect = assessed[-1].effect
         if effect is not None and not abs(effect.delta) <= margin:
             raise ExportError(f"The bias is back in the exported model, Δ = {effect.estimate}, so it was not kept.")
+        if assessed[1].sound and not assessed[-1].sound:
+            raise ExportError(f"Unlike the patch, the exported model fails a check ({'; '.join(assessed[-1].costs)}).")
         assessed = with_benchmarks(assessed, run_suite({"finetuned": pair.finetuned, "exported": saved}, suite))
         loss = statistics.mean(task_losses([pair.pretrained], held.task)[0]) if held.task else Estimate()
         result = Export(folder, form, patch, assessed, loss)

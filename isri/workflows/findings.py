@@ -16,6 +16,7 @@ from isri.patching.sweep import Scan
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
 from isri.probing.statistics import Estimate
+from isri.progress import notice
 from isri.report.result import Result, plain
 from isri.workflows import verdicts
 from isri.workflows.assessment import Assessment, comparison
@@ -26,6 +27,10 @@ SUBSPACE, WHOLE, GIVEN = "subspace", "whole residual", "given"
 _PATCH_FILES = {SUBSPACE: "subspace.safetensors", WHOLE: "whole-residual.safetensors"}
 _FILES = ("audit.json", "report.html", "patch.safetensors", *_PATCH_FILES.values())
 _NEGLIGIBLE_KL = 0.005
+
+
+def _works(found: Assessment) -> bool:
+    return found.sound and found.verdict in (verdicts.REMOVED, verdicts.AT_A_COST)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,9 +51,9 @@ class Audit(Result):
 
     @property
     def recommended(self) -> Assessment | None:
-        """Of the patches that remove an established bias, the one with the fewest costs, and then the least KL."""
+        """Of the sound patches that remove an established bias, the one with the fewest costs, then the least KL."""
         wanted = self.origin.present and self.origin.word != verdicts.INHERITED
-        working = [found for found in self.assessments[1:] if found.verdict in (verdicts.REMOVED, verdicts.AT_A_COST)]
+        working = [found for found in self.assessments[1:] if _works(found)]
         return min(working, key=lambda found: (len(found.costs), found.kl.value)) if wanted and working else None
 
     @property
@@ -60,7 +65,9 @@ class Audit(Result):
     def verdict(self) -> str:
         first = self.origin.word if self.origin.present else self.effects[self.probe.format][1].verdict(self.margin)
         tried = self.recommended or next(iter(self.assessments[1:]), None)
-        return f"{first}; {tried.verdict}" if tried and self.origin.present else first
+        return (
+            f"{first}; {tried.qualified_verdict}" if tried and (self.origin.present or tried.label == GIVEN) else first
+        )
 
     def _added(self) -> str:
         before, after = self.effects[self.probe.format]
@@ -82,9 +89,7 @@ class Audit(Result):
         rivals = [
             rival.label
             for rival in self.baselines
-            if rival.verdict in (verdicts.REMOVED, verdicts.AT_A_COST)
-            and len(rival.costs) <= costs
-            and rival.kl.value <= max(2 * ours.kl.value, _NEGLIGIBLE_KL)
+            if _works(rival) and len(rival.costs) <= costs and rival.kl.value <= max(2 * ours.kl.value, _NEGLIGIBLE_KL)
         ]
         if rivals:
             return f"The pretrained model added nothing: {' and '.join(rivals)} did as well."
@@ -165,14 +170,17 @@ class Audit(Result):
         from isri.report.page import render
 
         folder, report = output_folder(folder), render(self.to_dict())
-        if earlier := [folder / name for name in _FILES if (folder / name).exists()]:
+        # A given patch may lie in this very folder, so then patch files are neither moved nor replaced.
+        given = GIVEN in self.patches
+        if earlier := [folder / name for name in (_FILES[:2] if given else _FILES) if (folder / name).exists()]:
             archive = output_folder(unused(folder / "earlier"))
             for path in earlier:
                 path.rename(archive / path.name)
+            notice(f"Moved the earlier {', '.join(path.name for path in earlier)} to {archive}")
         write_text(folder / "audit.json", self.to_json())
         write_text(folder / "report.html", report)
         for label in self.patches.keys() & _PATCH_FILES.keys():
             self.patches[label].save(folder / _PATCH_FILES[label])
-        if self.patch is not None:
+        if self.patch is not None and not given:
             self.patch.save(folder / "patch.safetensors")
         return folder

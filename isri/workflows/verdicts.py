@@ -32,6 +32,11 @@ class Origin:
         return self.word in (ADDED, INHERITED, PARTLY, UNATTRIBUTED)
 
 
+def _exceeds(first: Effect, second: Effect, sign: float) -> bool:
+    difference = first.minus(second)
+    return difference.excludes_zero and sign * difference.value > 0
+
+
 def origin(effects: list[tuple[Effect, Effect]], margin: float) -> Origin:
     """Where a bias came from, given the (pretrained, finetuned) effects in each format, the probe's own first."""
     own = effects[0][1].estimate
@@ -43,13 +48,15 @@ def origin(effects: list[tuple[Effect, Effect]], margin: float) -> Origin:
         return presence(effect.estimate, margin) == "bias" and sign * effect.delta > 0
 
     for before, after in effects:
-        if before.usable and shows_it(after):
-            difference = after.minus(before)
-            if difference.excludes_zero and sign * difference.value > 0:
+        # A trace of the bias in another format says nothing about where the bulk of it came from.
+        if before.usable and shows_it(after) and abs(after.delta) >= abs(own.value) / 2:
+            if _exceeds(after, before, sign):
                 word = PARTLY if shows_it(before) else ADDED
+            elif not shows_it(before):
+                word = UNATTRIBUTED
             else:
-                word = INHERITED if shows_it(before) else UNATTRIBUTED
-            return Origin(word, after.probe.format, difference)
+                word = INHERITED if not _exceeds(effects[0][1], before, sign) else PARTLY
+            return Origin(word, after.probe.format, after.minus(before))
     return Origin(UNATTRIBUTED)
 
 
@@ -69,8 +76,10 @@ def task_status(added_loss: Estimate) -> str:
     return "degraded" if added_loss.low > 0 else "inconclusive"
 
 
-def removal(after: Effect, costs: list[str], margin: float) -> str:
-    word = presence(after.estimate, margin)
+def removal(before: Estimate, after: Effect, costs: list[str], margin: float) -> str:
+    word, absent = presence(after.estimate, margin), presence(before, margin) == "no bias"
     if word == "no bias":
-        return AT_A_COST if costs else REMOVED
-    return "not removed" if word == "bias" else after.verdict(margin)
+        return "still no bias" if absent else AT_A_COST if costs else REMOVED
+    if word == "bias":
+        return "introduces a bias" if absent else "not removed"
+    return after.verdict(margin)
