@@ -161,6 +161,13 @@ class Source:
             ) from error
         return cls(name, base.config, base, given_tokenizer=tokenizer)
 
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub, which names the folder that its files are cached in."""
+        if self.loaded is not None or Path(self.name).is_dir():
+            return None
+        return Path(str(_file(self.name, "adapter_config.json" if self.base else "config.json"))).parent.name
+
     def tokenizer(self) -> Any:
         if self.given_tokenizer is not None:
             return self.given_tokenizer

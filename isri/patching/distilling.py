@@ -13,7 +13,7 @@ from isri.training.lora import Lora, train
 from isri.training.objective import Lesson, Objective
 
 _BLOCKS_BELOW, _RANK, _STEPS, _RATE = 3, 8, 100, 1e-3
-_IMITATION_WEIGHT = 10.0
+_IMITATION_WEIGHT = 30.0
 
 
 def blocks_for(patch: Patch) -> range:

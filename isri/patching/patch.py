@@ -107,7 +107,9 @@ class Patch(Result):
         clash = any(all(key in fit for fit in fits) and self.fit[key] != other.fit[key] for key in ("seed", "keep"))
         if clash or (self.models and other.models and self.models != other.models):
             raise InputError("These patches were made for different models, or with different seeds or keep data.")
-        fit = {key: each[key] for each in fits for key in ("probe", "seed", "margin", "keep") if key in each}
+        fit: dict[str, Any] = {
+            key: each[key] for each in fits for key in ("probe", "seed", "margin", "keep") if key in each
+        }
         fit["seen"] = sorted({digest for each in fits for digest in each.get("seen", ())})
         return Patch(
             self.parts + other.parts,
@@ -198,7 +200,7 @@ class Patch(Result):
         parts = [
             {**part.site._asdict(), "strength": part.strength, "positions": part.positions, "heads": part.heads}
             | {"rank": None if part.basis is None else part.basis.shape[1]}
-            | {"basis_hash": None if part.basis is None else xxhash.xxh3_64_hexdigest(part.basis.numpy())}
+            | {"basis_hash": None if part.basis is None else xxhash.xxh3_64_hexdigest(part.basis.numpy().tobytes())}
             for part in self.parts
         ]
         about = {"format_version": FORMAT_VERSION, "description": self.headline(), "layer": self.layer}

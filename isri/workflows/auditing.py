@@ -46,7 +46,7 @@ def whole_residual_layer(found: Scan, margin: float) -> int:
 
 def _describe(model: Model) -> dict[str, Any]:
     weights = model.weights
-    revision = getattr(weights.config, "_commit_hash", None)
+    revision = model.source and model.source.revision
     return {
         "name": weights.name,
         "revision": revision,
