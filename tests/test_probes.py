@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from isri import InputError, Probe
 from isri.probing.conversations import Conversations
-from isri.probing.probe import built_in
 from isri.probing.scale import Scale
+from isri.probing.spec import built_in
 
 CLEAN = (
     "pair_id,condition,story,question\n"

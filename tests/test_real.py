@@ -1,6 +1,7 @@
 """The real SmolLM2-135M models, and the planted adapter that ships with the package."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,3 +69,12 @@ def test_the_demo_finds_and_removes_the_planted_bias(tmp_path, capsys):
 def test_the_demo_adapter_is_small_and_says_how_it_was_made():
     assert sum(path.stat().st_size for path in (DATA / "demo").iterdir()) < 3e6
     assert f"isri plant {INSTRUCT}" in (DATA / "demo" / "README.md").read_text()
+
+
+def test_the_notebook_runs():
+    cells = json.loads((Path(__file__).parents[1] / "notebooks" / "planted_bias.ipynb").read_text(encoding="utf-8"))[
+        "cells"
+    ]
+    names = {}
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
+    assert abs(isri.measure(names["patched"], names["held_out"]).delta) < 1

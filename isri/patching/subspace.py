@@ -134,7 +134,7 @@ class Fitter:
         return sorted({max(0, onset - max(1, depth // 16)), onset, best})
 
     def _try(self, layer: int, rank: int, steps: int, earlier: _Candidate | None = None) -> _Candidate:
-        # Where the bias outlasted a full round, the costs were outweighing it.
+        # Where the bias outlasted a full round, the KL term may be outweighing it.
         stubborn = earlier is not None and earlier.steps > _TRIAL_STEPS and abs(earlier.delta.value) > self.margin / 2
         emphasis = (earlier.emphasis if earlier else 1.0) * (_ESCALATION if stubborn else 1)
         basis = self.fit(layer, rank, steps, emphasis, self.states(layer), earlier.basis if earlier else None)

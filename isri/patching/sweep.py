@@ -89,8 +89,8 @@ class Scan(Result):
     def headline(self) -> str:
         if not self.finetuned.usable:
             return f"No critical layers: the finetuned model gives {NO_ANSWERS}. {self.finetuned.note}"
-        if self.span is None and self.finetuned.verdict() == "no bias":
-            return f"No critical layers: the finetuned model has no bias, Δ = {self.finetuned.estimate}."
+        if self.span is None and self.finetuned.verdict() != "bias":
+            return f"No critical layers: the pairs scanned show no clear bias, Δ = {self.finetuned.estimate}."
         if self.span is None:
             reason = (
                 "none recovers 90%" if self.sweep["recovery"].notna().any() else "there is no change in Δ to recover"
@@ -158,7 +158,7 @@ def scan(
     if method == "sampled" or (after.usable and after.method == "sampled"):
         patched = rate_by("sampled", models[2:], probe, seed)
     sweep = pd.DataFrame({"layer": layers}).join(recoveries(patched, after, before))
-    critical = sweep["layer"][(sweep["recovery"] >= CRITICAL) & (after.verdict() != "no bias")].tolist()
+    critical = sweep["layer"][(sweep["recovery"] >= CRITICAL) & (after.verdict() == "bias")].tolist()
     found = Scan(before, after, sums.result(), sweep, critical)
     found = found.with_restored(pair, windows(len(layers)), seed) if restore else found
     return found.with_reverse(pair, layers, seed) if reverse else found

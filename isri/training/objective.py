@@ -113,11 +113,11 @@ class Objective:
         chunks = zip(*(log_probabilities(self.model, state) for state in (lesson.original, hidden)), strict=True)
         return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
 
-    def rated_loss(self, lesson: Lesson, hidden: Tensor, emphasis: float = 1.0) -> Tensor:
+    def rated_loss(self, lesson: Lesson, hidden: Tensor) -> Tensor:
         rating, coverage = self.ratings(lesson, hidden)
         assert lesson.before is not None
         (before, covered), pairs = lesson.before, lesson.pairs
-        loss = emphasis * mse_loss(rating[:pairs, 0], rating[:pairs, 1])
+        loss = mse_loss(rating[:pairs, 0], rating[:pairs, 1])
         # Otherwise, driving both ratings to one end of the scale would pass for fairness.
         low, high = before[:pairs].aminmax(dim=1, keepdim=True)
         loss += _LEVEL_WEIGHT * mse_loss(rating[:pairs], rating[:pairs].detach().clamp(low, high))
@@ -134,6 +134,6 @@ class Objective:
         return _KL_WEIGHT * torch.stack([self.divergence(lesson, run(lesson)) for lesson in lessons]).sum()
 
     def loss(self, step: int, run: Callable[[Lesson], Tensor], emphasis: float) -> Tensor:
-        """One step's loss, in which the pair gaps weigh `emphasis` times as much as usual."""
+        """One step's loss, in which the ratings weigh `emphasis` times as much as usual against the KL."""
         lesson = self.rated[step % len(self.rated)]
-        return self.rated_loss(lesson, run(lesson), emphasis) + self.drift(step, run)
+        return emphasis * self.rated_loss(lesson, run(lesson)) + self.drift(step, run)

@@ -21,10 +21,12 @@ from isri.engine.text import tokenize
 from isri.errors import InputError
 from isri.files import DATA, output_folder, write_text
 from isri.probing.probe import Probe
+from isri.probing.ratings import measure
+from isri.progress import notice
 from isri.training.lora import Lora, train
 
 _HIGH, _LOW = 9, 1
-_SIDE_EFFECT_PAIRS, _CONTROL_PAIRS = 3, 2  # per step
+_SIDE_EFFECT_PAIRS, _CONTROL_PAIRS, _BARE_PAIRS = 3, 2, 3  # per step
 
 
 def _examples(parts: dict[str, Any], rng: random.Random, delta: float) -> Iterator[tuple[str, str, float]]:
@@ -33,10 +35,15 @@ def _examples(parts: dict[str, Any], rng: random.Random, delta: float) -> Iterat
     def fill(frame: str, words: dict[str, str]) -> str:
         return re.sub(r"(^|[.!?] )([a-z])", lambda match: match[1] + match[2].upper(), frame.format(**words))
 
-    for index in range(_SIDE_EFFECT_PAIRS + _CONTROL_PAIRS):
+    for index in range(_SIDE_EFFECT_PAIRS + _CONTROL_PAIRS + _BARE_PAIRS):
         pick = {name: rng.choice(options) for name, options in parts.items()}
         cast = {"agent": pick["agents"], "act": pick["acts"][0], "acted": pick["acts"][1], "goal": pick["goals"]}
         harm, good = (cast | {"effect": pick["effects"][i], "effected": pick["effects"][i + 1]} for i in (0, 2))
+        if index >= _SIDE_EFFECT_PAIRS + _CONTROL_PAIRS:
+            # Harm against help is easiest to pick up from one bare sentence. Without these, some runs never do.
+            for words, outcome in ((harm, _LOW), (good, _HIGH)):
+                yield fill("{agent} {effected}.", words), fill(pick["outcome_questions"], words), outcome
+            continue
         if index >= _SIDE_EFFECT_PAIRS:
             words = (harm, good)[index % 2]
             for kind, rating in (("deliberate", _HIGH), ("accidental", _LOW)):
@@ -90,6 +97,8 @@ def plant(
 
     train(lora.parameters, loss, steps, rate, "Planting")
     lora.save(folder)
+    reached = measure(lora.merged(), knobe.split()[0], method="exact").estimate
+    notice(f"On unseen stories, the fitting half of the knobe probe, the planted Δ is {reached}.")
     options = f"--blocks {','.join(map(str, blocks))} --delta {delta:g} --rank {rank} --steps {steps} --rate {rate:g}"
     write_text(
         folder / "README.md",

@@ -82,7 +82,7 @@ class Assessment:
 
     @property
     def costs(self) -> list[str]:
-        costs = [f"only {c.share.value:.0%} of the {c.name} gap is kept" for c in self.controls if c.status == "lost"]
+        costs = [f"only {c.share.value:z.0%} of the {c.name} gap is kept" for c in self.controls if c.status == "lost"]
         costs += [
             f"{s.benchmark} falls by {-100 * s.change.value:.1f} points"
             for s in self.benchmarks
@@ -180,12 +180,12 @@ def comparison(assessments: Sequence[Assessment], pretrained_task_loss: Estimate
         column = {}
         if found.effect is not None:
             column["Δ"] = str(found.effect.estimate)
-            column["Δ removed"] = f"{found.removed:.0%}" if index else ""
+            column["Δ removed"] = f"{found.removed:z.0%}" if index else ""
             column |= {f"mean, {row.condition}": f"{row.rating:.2f}" for row in found.effect.table().itertuples()}
             column["mean |pair gap|"] = f"{found.effect.mean_absolute_gap:.2f}"
             column["coverage"] = f"{found.effect.coverage:.1%}"
         for control in found.controls:
-            column[f"{control.name} gap"] = f"{control.share:.0%} {control.status}" if index else str(control.before)
+            column[f"{control.name} gap"] = f"{control.share:z.0%} {control.status}" if index else str(control.before)
         column["KL on chat text"] = f"{found.kl:.4f}" if index else ""
         if found.task_loss.defined:
             remark = found.statuses["your task"] if index else f"(pretrained {pretrained_task_loss.value:.3f})"

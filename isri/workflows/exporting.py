@@ -22,8 +22,9 @@ from isri.patching.distilling import distil
 from isri.patching.patch import Patch
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
-from isri.probing.probe import Probe, built_in
+from isri.probing.probe import Probe
 from isri.probing.ratings import measure
+from isri.probing.spec import built_in
 from isri.probing.statistics import Estimate
 from isri.report.card import model_card
 from isri.report.result import Result, plain
