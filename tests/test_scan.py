@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -80,3 +82,10 @@ def test_a_patch_of_the_top_components_knows_its_weights_and_pairs(toy_pair, toy
     patch = isri.components(toy_pair, toy_probe).patch(5)
     assert patch.models and patch.unseen(toy_probe).pairs == 20 and len(patch.parts) == 5
     assert isri.measure(toy_pair.patched(patch), patch.unseen(toy_probe)).delta < 3
+
+
+def test_a_bias_that_also_depends_on_distant_blocks_is_distributed(toy_pair, toy_probe):
+    scan = isri.scan(toy_pair, toy_probe, restore=True)
+    chained = scan.restored.copy()
+    chained.loc[chained["last"] == 0, ["recovery", "recovery_low"]] = 0.6, 0.4
+    assert replace(scan, restored=chained).location == "distributed" != scan.location

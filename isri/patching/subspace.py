@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -83,7 +84,7 @@ class Fitter:
     def states(self, layer: int) -> States:
         return self._states[layer]
 
-    def _runner(self, layer: int, basis: Tensor, states: States) -> Callable[[Lesson], Tensor]:
+    def _runner(self, layer: int, basis: Tensor | None, states: States) -> Callable[[Lesson], Tensor]:
         """The patched model's last residuals on a lesson. Only the blocks above the patch run."""
         model, inject = self.pair.finetuned, Injection(Site(layer), basis=basis)
         plan = Plan([model.output], given=[(model, inject.site)])
@@ -121,17 +122,25 @@ class Fitter:
 
     @torch.no_grad()
     def _shortlist(self) -> list[int]:
-        """By the unfitted mean-difference swap: where it starts to work, just after, and where it works best."""
+        """Just past where the whole residual ends the bias, and where an unfitted swap first works and works best."""
         depth, lessons = self.pair.finetuned.layers, self.objective.rated[:_SCREENING_LESSONS]
         layers = list(range(depth // 4, depth, -(-depth * 3 // (4 * _SCREENED_LAYERS))))
-        losses = {}
-        for layer, states in self._store(layers, lessons).items():
+        stored, losses = self._store(layers, lessons), {}
+        for layer, states in stored.items():
             run = self._runner(layer, self._start(states, 1), states)
             losses[layer] = sum(float(self.objective.rated_loss(lesson, run(lesson))) for lesson in lessons)
         unpatched = sum(float(self.objective.rated_loss(lesson, lesson.original)) for lesson in lessons)
         best = min(layers, key=losses.__getitem__)
         onset = next((layer for layer in layers if losses[layer] <= (unpatched + losses[best]) / 2), best)
-        return sorted({max(0, onset - max(1, depth // 16)), onset, best})
+        before = self.objective.gaps(lambda lesson: lesson.original, lessons).mean().abs()
+
+        def ends_it(layer: int) -> bool:
+            return bool(
+                self.objective.gaps(self._runner(layer, None, stored[layer]), lessons).mean().abs() < before / 10
+            )
+
+        critical = layers[min(bisect_left(layers, True, key=ends_it), len(layers) - 1)]
+        return sorted({min(critical + depth // 16, onset), onset, best})
 
     def _try(self, layer: int, rank: int, steps: int, earlier: _Candidate | None = None) -> _Candidate:
         # Where the bias outlasted a full round, the KL term may be outweighing it.

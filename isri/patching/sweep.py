@@ -18,7 +18,7 @@ from isri.probing.ratings import LEAST_COVERAGE, check_method, confirmed, exact,
 from isri.report.result import Result, plain
 
 CRITICAL = 0.9  # the recovery from which a layer, or a window of blocks, counts as carrying the bias
-_ONSET = 0.1
+_ONSET, _INVOLVED = 0.1, 0.5
 
 
 def _delta_columns(effect: Effect) -> dict[str, float]:
@@ -46,6 +46,8 @@ def windows(layers: int, around: int | None = None) -> list[tuple[int, int]]:
         else:
             ends = list(range(around - 4, around + 2) if width == 1 else (around, around + stride))
         found |= {(max(0, end - width + 1), min(end, layers - 1)) for end in ends if 0 <= end < layers + width - 1}
+    third = max(1, layers // 3)
+    found |= {(0, third - 1), (layers - third, layers - 1)}  # to see whether the bias also depends on distant blocks
     return sorted(found, key=lambda window: (window[1] - window[0], window))
 
 
@@ -82,9 +84,14 @@ class Scan(Result):
         """ "localised", "distributed" or "not found". Localised means within a third of the depth."""
         if self.span is None:
             return "not found"
-        if not self.restored.empty:
-            return "localised" if self.window else "distributed"
-        return "localised" if self.span[1] - self.span[0] < max(1, len(self.sweep) // 3) else "distributed"
+        third = max(1, len(self.sweep) // 3)
+        if self.restored.empty:
+            return "localised" if self.span[1] - self.span[0] < third else "distributed"
+        # Breaking one link of a long chain removes a bias too, so no distant blocks may matter as well.
+        involved = self.restored[(self.restored["recovery"] >= _INVOLVED) & (self.restored["recovery_low"] > 0)]
+        return (
+            "localised" if self.window and involved["first"].max() - involved["last"].min() < third else "distributed"
+        )
 
     def headline(self) -> str:
         if not self.finetuned.usable:
@@ -100,7 +107,8 @@ class Scan(Result):
         if (coverage := self.sweep["coverage"][self.span[1]]) < LEAST_COVERAGE:
             words += f" There the patch also stops the model answering (coverage {coverage:.0%})."
         if self.window:
-            return f"{words} Restoring the pretrained weights of {_blocks(self.window)} removes it."
+            distant = ", but distant blocks carry it too" * (self.location == "distributed")
+            return f"{words} Restoring the pretrained weights of {_blocks(self.window)} removes it{distant}."
         return words if self.restored.empty else f"{words} No window of up to a third of the blocks removes it."
 
     def table(self) -> pd.DataFrame:

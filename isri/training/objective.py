@@ -103,9 +103,9 @@ class Objective:
         rating, coverage = self.answers.rate_pack(self.model, hidden, lesson.reads)
         return lesson.by_pair(rating) / self._unit, lesson.by_pair(coverage)
 
-    def gaps(self, run: Callable[[Lesson], Tensor]) -> Tensor:
+    def gaps(self, run: Callable[[Lesson], Tensor], lessons: Sequence[Lesson] = ()) -> Tensor:
         """Every pair's first rating minus its second, on the probe's own scale."""
-        ratings = torch.cat([self.ratings(lesson, run(lesson))[0][: lesson.pairs] for lesson in self.rated])
+        ratings = torch.cat([self.ratings(lesson, run(lesson))[0][: lesson.pairs] for lesson in lessons or self.rated])
         return (ratings[:, 0] - ratings[:, 1]) * self._unit
 
     def divergence(self, lesson: Lesson, hidden: Tensor) -> Tensor:
