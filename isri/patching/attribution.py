@@ -1,4 +1,4 @@
-"""Every attention head and MLP ranked by attribution patching (Syed, Rager and Conmy 2023), then confirmed."""
+"""Every attention head and MLP ranked by attribution patching, then confirmed."""
 
 from __future__ import annotations
 

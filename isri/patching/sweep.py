@@ -37,17 +37,15 @@ def recoveries(effects: Sequence[Effect], start: Effect, goal: Effect) -> pd.Dat
 
 
 def windows(layers: int, around: int | None = None) -> list[tuple[int, int]]:
-    """The first and last block of each window to restore: over the whole depth, or up to just past one layer."""
-    found = set()
-    for width in {1, max(1, layers // 8), max(1, layers // 3)}:
+    """The first and last block of each window to restore. Narrow ones can be kept to the blocks around one layer."""
+    found, third = set(), max(1, layers // 3)
+    for width in {1, max(1, layers // 8), third}:
         stride = max(1, width // 2)
-        if around is None:
+        if around is None or width == third:  # the wide ones decide between localised and distributed
             ends = [*range(width - 1, layers, stride), layers - 1]
         else:
             ends = list(range(around - 4, around + 2) if width == 1 else (around, around + stride))
         found |= {(max(0, end - width + 1), min(end, layers - 1)) for end in ends if 0 <= end < layers + width - 1}
-    third = max(1, layers // 3)
-    found |= {(0, third - 1), (layers - third, layers - 1)}  # to see whether the bias also depends on distant blocks
     return sorted(found, key=lambda window: (window[1] - window[0], window))
 
 
