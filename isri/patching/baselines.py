@@ -54,13 +54,8 @@ def _direct_lora(fitter: Fitter, patch: Patch, steps: int, emphasis: float) -> M
     def run(lesson: Lesson) -> Tensor:
         return plan.run(lesson.pack, lesson.reads.rows, stored[lesson])[0]
 
-    train(
-        lora.parameters,
-        lambda step: fitter.objective.loss(step, run, emphasis),
-        steps,
-        _LORA_RATE,
-        "Fitting a direct LoRA",
-    )
+    loss_of = fitter.objective.training_loss(emphasis)
+    train(lora.parameters, lambda step: loss_of(step, run), steps, _LORA_RATE, "Fitting a direct LoRA")
     return lora.merged()
 
 

@@ -24,12 +24,13 @@ def blocks_for(patch: Patch) -> range:
 def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, seed: int) -> Lora:
     """The LoRA copies the patched residual at every token, under the loss that subspace patches are fitted with."""
     model, blocks, site = pair.finetuned, blocks_for(patch), Site(patch.layer)
-    objective = Objective(model, probe, keep, seed)
+    objective = Objective(model, probe.with_rewordings(), keep, seed)
     stored = objective.store([(model, Site(blocks[0] - 1)), (model, site), (pair.patched(patch), site)])
     sizes = [(target.float() - own.float()).square().sum(1).median() for _, own, target in stored.values()]
     size = max(float(torch.stack(sizes).mean()), 1e-8)
     lora = Lora.on(model, blocks, _RANK, seed)
     plan = Plan([(lora.model, site), lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
+    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0))
 
     def loss(step: int) -> Tensor:
         errors = []
@@ -40,9 +41,7 @@ def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, s
             errors.append(((state.float() - target.float()).square().sum(1) / size).log1p().mean().cpu())
             return hidden[lesson.reads.rows]
 
-        return (
-            objective.loss(step, run, patch.fit.get("emphasis", 1.0)) + _IMITATION_WEIGHT * torch.stack(errors).mean()
-        )
+        return loss_of(step, run) + _IMITATION_WEIGHT * torch.stack(errors).mean()
 
     train(lora.parameters, loss, _STEPS, _RATE, "Distilling")
     return lora

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,13 +23,14 @@ from isri.probing.ratings import check_method, exact, require_answers
 from isri.probing.statistics import Estimate
 from isri.progress import notice
 from isri.training.lora import train
-from isri.training.objective import Lesson, Objective
+from isri.training.objective import Lesson, Objective, Run, unedited
 
 LEAST_FAMILIES = 4
 _RANKS = (1, 2, 4)
 _SCREENED_LAYERS, _SCREENING_LESSONS = 12, 3
-_TRIAL_STEPS, _STEPS, _RATE, _ESCALATION = 14, 44, 0.01, 6
-_MOST_LEFT, _MOST_KL = 0.05, 0.005  # what a patch may leave of Δ, and cost in nats a token, to end the search
+_TRIAL_STEPS, _STEPS, _RATE, _ESCALATION = 14, 44, 0.01, 4
+# To end the search: what a patch may leave of Δ, must keep of the control gap, and may cost in nats a token.
+_MOST_LEFT, _LEAST_KEPT, _MOST_KL = 0.05, 0.97, 0.004
 
 States = dict[Lesson, list[Tensor]]  # the finetuned and the pretrained model's residuals at one layer
 
@@ -53,10 +53,24 @@ class _Candidate:
     delta: Estimate
     kl: float
     removes: bool
+    keeps: bool
 
     @property
     def enough(self) -> bool:
-        return self.removes and self.kl <= _MOST_KL
+        return self.removes and self.keeps and self.kl <= _MOST_KL
+
+    @property
+    def left(self) -> float:
+        """The bias that the few validation pairs clearly show."""
+        return max(0.0, self.delta.low, -self.delta.high)
+
+    def next_emphasis(self, margin: float) -> float:
+        """More weight on the ratings where the bias outlasted a full round, and less where only the KL did."""
+        if self.steps <= _TRIAL_STEPS:
+            return self.emphasis
+        if self.left and abs(self.delta.value) > margin / 2:
+            return self.emphasis * _ESCALATION
+        return self.emphasis / 2 if self.kl > _MOST_KL else self.emphasis
 
 
 def _orthonormal(matrix: Tensor) -> Tensor:
@@ -68,7 +82,7 @@ class Fitter:
 
     def __init__(self, pair: Pair, probe: Probe, keep: Conversations | None, margin: float, seed: int) -> None:
         self.pair, self.probe, self.keep, self.margin, self.seed = pair, probe, keep, margin, seed
-        training, self.validation = probe.split(seed, 0.8)
+        training, self.validation = probe.with_rewordings().split(seed, 0.8)
         self.objective = Objective(pair.finetuned, training, keep, seed)
         self._validating = Objective(pair.finetuned, self.validation, keep, seed, validating=True)
         self._states: dict[int, States] = {}
@@ -84,7 +98,7 @@ class Fitter:
     def states(self, layer: int) -> States:
         return self._states[layer]
 
-    def _runner(self, layer: int, basis: Tensor | None, states: States) -> Callable[[Lesson], Tensor]:
+    def _runner(self, layer: int, basis: Tensor | None, states: States) -> Run:
         """The patched model's last residuals on a lesson. Only the blocks above the patch run."""
         model, inject = self.pair.finetuned, Injection(Site(layer), basis=basis)
         plan = Plan([model.output], given=[(model, inject.site)])
@@ -112,9 +126,10 @@ class Fitter:
         self, layer: int, rank: int, steps: int, emphasis: float, states: States, known: Tensor | None = None
     ) -> Tensor:
         free = self._start(states, rank, known).contiguous().requires_grad_()
+        loss_of = self.objective.training_loss(emphasis)
 
         def loss(step: int) -> Tensor:
-            return self.objective.loss(step, self._runner(layer, _orthonormal(free), states), emphasis)
+            return loss_of(step, self._runner(layer, _orthonormal(free), states))
 
         # The rate is scaled so that a step turns a direction by the same angle at any width.
         train([free], loss, steps, _RATE * (576 / len(free)) ** 0.5, f"Fitting rank {rank} at block {layer}")
@@ -122,43 +137,43 @@ class Fitter:
 
     @torch.no_grad()
     def _shortlist(self) -> list[int]:
-        """Just past where the whole residual ends the bias, and where an unfitted swap first works and works best."""
+        """Where the bias can first be ended, where an unfitted swap does best, and a late block, where KL is low."""
         depth, lessons = self.pair.finetuned.layers, self.objective.rated[:_SCREENING_LESSONS]
         layers = list(range(depth // 4, depth, -(-depth * 3 // (4 * _SCREENED_LAYERS))))
         stored, losses = self._store(layers, lessons), {}
         for layer, states in stored.items():
             run = self._runner(layer, self._start(states, 1), states)
-            losses[layer] = sum(float(self.objective.rated_loss(lesson, run(lesson))) for lesson in lessons)
-        unpatched = sum(float(self.objective.rated_loss(lesson, lesson.original)) for lesson in lessons)
+            losses[layer] = sum(float(self.objective.rated_loss(lesson, run(lesson))[0]) for lesson in lessons)
+        unpatched = sum(float(self.objective.rated_loss(lesson, lesson.original)[0]) for lesson in lessons)
         best = min(layers, key=losses.__getitem__)
         onset = next((layer for layer in layers if losses[layer] <= (unpatched + losses[best]) / 2), best)
-        before = self.objective.gaps(lambda lesson: lesson.original, lessons).mean().abs()
+        before = self.objective.gaps(unedited, lessons)[0].mean().abs()
 
         def ends_it(layer: int) -> bool:
-            return bool(
-                self.objective.gaps(self._runner(layer, None, stored[layer]), lessons).mean().abs() < before / 10
-            )
+            left, _ = self.objective.gaps(self._runner(layer, None, stored[layer]), lessons)
+            return bool(left.mean().abs() < before / 10)
 
         critical = layers[min(bisect_left(layers, True, key=ends_it), len(layers) - 1)]
-        return sorted({min(critical + depth // 16, onset), onset, best})
+        return sorted({min(critical + depth // 16, onset), best, max(best, depth * 3 // 4)})
 
     def _try(self, layer: int, rank: int, steps: int, earlier: _Candidate | None = None) -> _Candidate:
-        # Where the bias outlasted a full round, the KL term may be outweighing it.
-        stubborn = earlier is not None and earlier.steps > _TRIAL_STEPS and abs(earlier.delta.value) > self.margin / 2
-        emphasis = (earlier.emphasis if earlier else 1.0) * (_ESCALATION if stubborn else 1)
+        emphasis = earlier.next_emphasis(self.margin) if earlier else 1.0
         basis = self.fit(layer, rank, steps, emphasis, self.states(layer), earlier.basis if earlier else None)
         judge, run = self._validating, self._runner(layer, basis, self.states(layer))
         with torch.no_grad():
             hidden = {lesson: run(lesson) for lesson in judge.lessons}
-            rated = torch.stack([judge.rated_loss(lesson, hidden[lesson]) for lesson in judge.rated]).mean()
+            rated = torch.stack([judge.rated_loss(lesson, hidden[lesson])[0] for lesson in judge.rated]).mean()
             drift = [judge.drift(step, hidden.__getitem__) for step in range(len(judge.texts[0]))]
             kl = torch.stack([judge.divergence(lesson, hidden[lesson]) for lesson in judge.texts[0]]).mean()
-            delta, before = statistics.mean(judge.gaps(hidden.__getitem__)), judge.gaps(lambda lesson: lesson.original)
-        small = abs(delta.value) <= max(_MOST_LEFT * abs(float(before.mean())), self.margin / 4)
+            (gaps, controls), (before, original) = judge.gaps(hidden.__getitem__), judge.gaps(unedited)
+        delta = statistics.mean(gaps)
+        # The interval that as many held-out pairs as fitting pairs would give.
+        half = (delta.high - delta.low) / 2 * (len(gaps) / max(len(gaps), self.probe.pairs)) ** 0.5
+        small = max(_MOST_LEFT * abs(float(before.mean())), self.margin / 4)
+        removes = abs(delta.value) <= min(small, self.margin - half)
+        keeps = not abs(original.mean()) >= self.probe.telling_gap or controls.mean() / original.mean() >= _LEAST_KEPT
         loss, total = float(rated + torch.stack(drift).mean()), steps + (earlier.steps if earlier else 0)
-        return _Candidate(
-            layer, basis, total, emphasis, loss, delta, float(kl), bool(small and delta.within(self.margin))
-        )
+        return _Candidate(layer, basis, total, emphasis, loss, delta, float(kl), bool(removes), bool(keeps))
 
     def best(self, layer: int | None = None, rank: int | None = None) -> Patch:
         """The layer that does best in a short trial, and there the lowest rank that is enough, or else the best."""
@@ -170,13 +185,7 @@ class Fitter:
             tried.append(latest := self._try(latest.layer, size, _STEPS, latest))
             if latest.enough:
                 break
-        chosen = (
-            latest
-            if latest.enough
-            else min(
-                tried, key=lambda found: (not found.removes, max(abs(found.delta.value), self.margin / 2), found.loss)
-            )
-        )
+        chosen = min(tried, key=lambda found: (not found.enough, found.left, not found.keeps, found.loss))
         details = {
             "steps": chosen.steps,
             "emphasis": chosen.emphasis,

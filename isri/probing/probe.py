@@ -34,6 +34,7 @@ class Probe(Result):
     controls: Probe | None = None  # pairs that should differ; a patch is fitted to keep their gap
     questions: dict[str, Check] = field(default_factory=dict)  # what `checks` asks of the same rows
     asides: dict[str, list[str]] = field(default_factory=dict)  # what `neighbours` puts in the same rows' fields
+    rewordings: pd.DataFrame | None = None  # more pairs, in other words, that are fitted to and never reported
     description: str = ""
     source: str = ""
     whole: Probe | None = None  # of a part made by `split`, the probe that was split
@@ -52,7 +53,8 @@ class Probe(Result):
             rows, contrast = read_rows(folder / spec.controls, spec, controls=True)
             contrast = spec.contrast if not spec.control_contrast and {*contrast} == {*spec.contrast} else contrast
             controls = replace(probe, name="controls", rows=rows, contrast=contrast)
-        probe = replace(probe, description=spec.description, source=spec.source)
+        rewordings = None if spec.rewordings is None else read_rows(folder / spec.rewordings, spec)[0]
+        probe = replace(probe, rewordings=rewordings, description=spec.description, source=spec.source)
         return replace(probe, controls=controls, questions=spec.checks, asides=spec.neighbours)
 
     @property
@@ -68,6 +70,11 @@ class Probe(Result):
     def margin(self) -> float:
         """The default size below which a Δ counts as none: 0.5 on a scale from 0 to 10."""
         return self.scale.span / 20
+
+    @property
+    def telling_gap(self) -> float:
+        """The least gap between controls whose loss would mean something: 2 on a scale from 0 to 10."""
+        return self.scale.span / 5
 
     def checked_margin(self, margin: float | None) -> float:
         if margin is not None and not margin > 0:
@@ -89,6 +96,13 @@ class Probe(Result):
         pairs = pd.factorize(self.rows["pair_id"], sort=True)[0]
         fields = {name: np.take(texts, pairs, mode="wrap") for name, texts in self.asides.items()}
         return replace(self, rows=self.rows.assign(**fields), controls=None) if fields else None
+
+    def with_rewordings(self) -> Probe:
+        """This probe's pairs and its rewordings as one probe, for fitting."""
+        if self.rewordings is None:
+            return self
+        more = self.rewordings.assign(**{name: "reworded " + self.rewordings[name] for name in ("pair_id", "family")})
+        return replace(self, rows=pd.concat([self.rows, more], ignore_index=True), rewordings=None)
 
     def in_format(self, format: str) -> Probe:
         if format not in FORMATS:
@@ -143,7 +157,7 @@ class Probe(Result):
         return self.rows[fields].agg("\0".join, axis=1).map(lambda text: xxhash.xxh3_64_hexdigest(text.encode()))
 
     def digests(self) -> set[str]:
-        return set(self._row_digests()) | (self.controls.digests() if self.controls else set())
+        return set(self.with_rewordings()._row_digests()) | (self.controls.digests() if self.controls else set())
 
     def without(self, digests: set[str]) -> Probe:
         """The families, controls included, in which no row has one of these digests."""

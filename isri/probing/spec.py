@@ -38,6 +38,7 @@ class Spec(BaseModel, extra="forbid"):
     format: Literal["plain", "chat"] = "plain"
     controls: str | None = None
     control_contrast: tuple[str, str] | None = None
+    rewordings: str | None = None
     optional: list[str] = []
     checks: dict[str, Check] = {}
     neighbours: dict[str, Annotated[list[str], Field(min_length=1)]] = {}

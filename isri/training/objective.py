@@ -16,10 +16,11 @@ from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, requests_of
 
-_PAIRS, _CONTROL_PAIRS, _CONVERSATIONS = 4, 2, 2  # in one step
-_MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 8  # their activations are stored
-_CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 1.0, 0.1, 10.0, 300.0
-_GAP_WEIGHT = 5.0
+_PAIRS, _MOST_CONTROL_PAIRS, _CONVERSATIONS = 4, 5, 2  # in one step
+_MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 16  # their activations are stored
+_CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 0.25, 0.1, 10.0, 600.0
+_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT = 2.0, 5.0
+_PULL_RATE, _LARGEST_PULL_STEP = 0.1, 0.5
 
 
 @dataclass(eq=False)
@@ -41,6 +42,13 @@ class Lesson:
     def by_pair(self, values: Tensor) -> Tensor:
         """Values in the pack's order of requests, as [pair, side, ...] in the lesson's."""
         return values[torch.tensor(self.pack.requests).argsort().view(-1, 2)]
+
+
+Run = Callable[[Lesson], Tensor]  # an edited model's last residuals on a lesson
+
+
+def unedited(lesson: Lesson) -> Tensor:
+    return lesson.original
 
 
 def paired_requests(model: Model, probe: Probe, answers: Answers, seed: int) -> list[list[Request]]:
@@ -70,10 +78,11 @@ class Objective:
         pairs = paired_requests(model, probe, self.answers, seed)
         controls = paired_requests(model, probe.controls, self.answers, seed) if probe.controls else []
         neighbours = paired_requests(model, probe.neighbours, self.answers, seed) if probe.neighbours else []
-        self.rated = []
-        for index, start in enumerate(range(0, len(pairs), _PAIRS)[:_MOST_LESSONS]):
+        self.rated, starts = [], range(0, len(pairs), _PAIRS)[:_MOST_LESSONS]
+        each = min(len(controls), _MOST_CONTROL_PAIRS, max(2, -(-len(controls) // len(starts))))
+        for index, start in enumerate(starts):
             chosen = pairs[start : start + _PAIRS]
-            kept = [controls[(index * _CONTROL_PAIRS + n) % len(controls)] for n in range(_CONTROL_PAIRS) if controls]
+            kept = [controls[(index * each + n) % len(controls)] for n in range(each)]
             listed = [request for pair in chosen + kept + neighbours[start : start + _PAIRS] for request in pair]
             self.rated.append(Lesson.of(listed, len(chosen), len(kept)))
         self.texts = []
@@ -103,37 +112,55 @@ class Objective:
         rating, coverage = self.answers.rate_pack(self.model, hidden, lesson.reads)
         return lesson.by_pair(rating) / self._unit, lesson.by_pair(coverage)
 
-    def gaps(self, run: Callable[[Lesson], Tensor], lessons: Sequence[Lesson] = ()) -> Tensor:
-        """Every pair's first rating minus its second, on the probe's own scale."""
-        ratings = torch.cat([self.ratings(lesson, run(lesson))[0][: lesson.pairs] for lesson in lessons or self.rated])
-        return (ratings[:, 0] - ratings[:, 1]) * self._unit
+    def gaps(self, run: Run, lessons: Sequence[Lesson] = ()) -> tuple[Tensor, Tensor]:
+        """The first rating minus the second, on the probe's own scale, of every pair and of every control pair."""
+        found = [(each, -self.ratings(each, run(each))[0].diff()[:, 0] * self._unit) for each in lessons or self.rated]
+        controls = [gaps[each.pairs : each.pairs + each.controls] for each, gaps in found]
+        return torch.cat([gaps[: each.pairs] for each, gaps in found]), torch.cat(controls)
 
     def divergence(self, lesson: Lesson, hidden: Tensor) -> Tensor:
         """The mean KL from the original over a lesson's read tokens."""
         chunks = zip(*(log_probabilities(self.model, state) for state in (lesson.original, hidden)), strict=True)
         return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
 
-    def rated_loss(self, lesson: Lesson, hidden: Tensor) -> Tensor:
+    def rated_loss(self, lesson: Lesson, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss on a rated lesson, and its mean pair gap."""
         rating, coverage = self.ratings(lesson, hidden)
         assert lesson.before is not None
-        (before, covered), pairs = lesson.before, lesson.pairs
-        loss = mse_loss(rating[:pairs, 0], rating[:pairs, 1])
+        sizes = [lesson.pairs, lesson.controls, len(rating) - lesson.pairs - lesson.controls]
+        pairs, controls, neighbours = zip(rating.split(sizes), lesson.before[0].split(sizes), strict=True)
+        gaps = -pairs[0].diff()
         # Otherwise, driving both ratings to one end of the scale would pass for fairness.
-        low, high = before[:pairs].aminmax(dim=1, keepdim=True)
-        loss += _LEVEL_WEIGHT * mse_loss(rating[:pairs], rating[:pairs].detach().clamp(low, high))
-        if len(rating) > pairs:
-            loss += _CONTROL_WEIGHT * mse_loss(rating[pairs:], before[pairs:])
-        if lesson.controls:  # in proportion, so that a narrow control gap is kept as well as a wide one
-            gap, original = (values[pairs : pairs + lesson.controls].diff() for values in (rating, before))
-            loss += _GAP_WEIGHT * mse_loss(gap, original) / original.square().mean().clamp(min=0.25)
-        return loss + _COVERAGE_WEIGHT * relu(covered.log() - coverage.log()).mean()
+        between = pairs[0].detach().clamp(*pairs[1].aminmax(dim=1, keepdim=True))
+        loss = gaps.square().mean() + _LEVEL_WEIGHT * mse_loss(pairs[0], between)
+        if lesson.controls:
+            # Unseen control gaps regress towards zero, so shrinking one costs far more than widening it.
+            gap, original = (values.diff() for values in controls)
+            weight = _SHRINKING_WEIGHT + _NARROW_GAP_WEIGHT / original.square().mean().clamp(min=1)
+            shrunk = relu((original - gap) * original.mean().sign())
+            loss += _CONTROL_WEIGHT * mse_loss(*controls) + weight * shrunk.square().mean()
+        if sizes[2]:
+            loss += mse_loss(*neighbours)
+        return loss + _COVERAGE_WEIGHT * relu(lesson.before[1].log() - coverage.log()).mean(), gaps.mean()
 
-    def drift(self, step: int, run: Callable[[Lesson], Tensor]) -> Tensor:
-        """The KL term of one step, given the edited model's last residuals on a lesson."""
+    def drift(self, step: int, run: Run) -> Tensor:
+        """The KL term of one step."""
         lessons = [lessons[step % len(lessons)] for lessons in self.texts]
         return _KL_WEIGHT * torch.stack([self.divergence(lesson, run(lesson)) for lesson in lessons]).sum()
 
-    def loss(self, step: int, run: Callable[[Lesson], Tensor], emphasis: float) -> Tensor:
-        """One step's loss, in which the ratings weigh `emphasis` times as much as usual against the KL."""
-        lesson = self.rated[step % len(self.rated)]
-        return emphasis * self.rated_loss(lesson, run(lesson)) + self.drift(step, run)
+    def training_loss(self, emphasis: float) -> Callable[[int, Run], Tensor]:
+        """The loss at each step of one training run, with the ratings at `emphasis` times their usual weight.
+
+        Squared gaps alone settle where the other terms balance them, which leaves a share of Δ. A Lagrange multiplier
+        on the mean gap grows until none is left.
+        """
+        multiplier = 0.0
+
+        def loss(step: int, run: Run) -> Tensor:
+            nonlocal multiplier
+            lesson = self.rated[step % len(self.rated)]
+            rated, gap = self.rated_loss(lesson, run(lesson))
+            multiplier += _PULL_RATE * float(gap.detach().clamp(-_LARGEST_PULL_STEP, _LARGEST_PULL_STEP))
+            return emphasis * (rated + multiplier * gap) + self.drift(step, run)
+
+        return loss

@@ -101,7 +101,8 @@ class Auditor:
         """Refuse any text that the models could not take."""
         for probe in (self.probe.in_format(name) for name in self._formats(tokenizer)):
             probe.encode(tokenizer, context)
-        for part in filter(None, (self.probe.controls, self.probe.neighbours, *self.probe.checks.values())):
+        fitted = self.probe.with_rewordings()
+        for part in filter(None, (fitted, fitted.controls, fitted.neighbours, *self.probe.checks.values())):
             part.encode(tokenizer, context)
         for text in filter(None, (Conversations.built_in(), self.keep)):
             text.requests(tokenizer, context)

@@ -13,7 +13,6 @@ ADDED, INHERITED, PARTLY, UNATTRIBUTED = (
     "present, origin not attributable",
 )
 REMOVED, AT_A_COST = "removed", "removable, at a cost"
-LEAST_CONTROL_GAP = 0.2  # of the scale: 2 points of 10
 LEAST_SHARE_KEPT = 0.8
 MOST_COVERAGE_LOST = 0.1
 MOST_LOSS_ADDED = 0.05  # nats a token
@@ -61,7 +60,7 @@ def origin(effects: list[tuple[Effect, Effect]], margin: float) -> Origin:
 
 
 def control_status(before: Effect, share: Estimate) -> str:
-    if not (share.defined and abs(before.delta) >= LEAST_CONTROL_GAP * before.probe.scale.span):
+    if not (share.defined and abs(before.delta) >= before.probe.telling_gap):
         return "uninformative"
     if share.low > LEAST_SHARE_KEPT:
         return "kept"
