@@ -16,6 +16,7 @@ _HOMES = {
     "Patch": "patching.patch",
     "Scan": "patching.sweep",
     "scan": "patching.sweep",
+    "scan_in_turn": "patching.in_turn",
     "LM": "evaluation.adapter",
     "evaluate": "evaluation.preservation",
     "Audit": "workflows.findings",
@@ -25,6 +26,8 @@ _HOMES = {
     "neutralize": "patching.subspace",
     "components": "patching.attribution",
     "plant": "training.planting",
+    "study": "workflows.studies.running",
+    "Study": "workflows.studies.findings",
 }
 __all__ = list(_HOMES)
 

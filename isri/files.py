@@ -1,18 +1,28 @@
 """Reading users' text files, writing results without losing anything, and finding the package's own data."""
 
 import json
-from collections.abc import Iterator
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from charset_normalizer import from_bytes
+from pydantic import BaseModel, ValidationError
 
 from isri.errors import InputError
+from isri.progress import notice
 
 DATA = Path(__file__).parent / "data"
 LARGEST_FILE = 200 * 2**20
+Form = TypeVar("Form", bound=BaseModel)
+
+
+def shipped(name: str) -> Path:
+    """A folder that the wheel carries inside the package, and a checkout has beside it."""
+    return DATA / name if (DATA / name).is_dir() else DATA.parent.parent / name
 
 
 def checked(path: Path) -> Path:
@@ -28,6 +38,17 @@ def read_text(path: Path) -> str:
     if match is None:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_settings(form: type[Form], source: Path | dict[str, Any]) -> Form:
+    """A TOML file, or its content, checked against a form."""
+    try:
+        return form(**(source if isinstance(source, dict) else tomllib.loads(read_text(source))))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{source} is not valid TOML: {error}") from error
+    except ValidationError as error:
+        causes = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
+        raise InputError(f"{'The settings' if isinstance(source, dict) else source}: {causes}.") from error
 
 
 def read_records(path: Path) -> dict[str, dict[str, Any]]:
@@ -68,12 +89,23 @@ def unused(path: Path) -> Path:
     return next(candidate for candidate in chain([path], numbered) if not candidate.exists())
 
 
+def archive(folder: Path, names: Sequence[str]) -> None:
+    """Move whichever of these files are in the folder into a new subfolder."""
+    if earlier := [folder / name for name in names if (folder / name).exists()]:
+        aside = output_folder(unused(folder / "earlier"))
+        for path in earlier:
+            path.rename(aside / path.name)
+        notice(f"Moved the earlier {', '.join(path.name for path in earlier)} to {aside}")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only once it is whole."""
-    partial = output_folder(path.parent) / f".{path.name}.partial"
+    partial = output_folder(path.parent) / f".{path.name}.{os.getpid()}.partial"
     try:
         yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from test_forward import BASIS, IDS
 
 import isri
+from isri.engine.anatomy import dense
 from isri import InputError, Patch
 from isri.engine.weights import Weights
 
@@ -119,7 +120,7 @@ def test_plant_changes_only_the_chosen_blocks_and_is_seeded(tmp_path):
     first, second = (
         isri.Model.load(isri.plant(model, tmp_path / name, blocks=[1, 2], steps=2), dtype="float32") for name in "ab"
     )
-    before, after = model.weights.plain.state_dict(), first.weights.plain.state_dict()
+    before, after = (dense(each.weights.plain).state_dict() for each in (model, first))
     assert {name.split(".")[2] for name in before if not torch.equal(before[name], after[name])} == {"1", "2"}
     tiny.close(first.logits(IDS), second.logits(IDS))
     with pytest.raises(InputError, match="not empty"):

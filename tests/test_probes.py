@@ -117,7 +117,7 @@ def test_built_in_probes_are_whole_distinct_and_credited(name):
 
 
 def test_half_of_the_knobe_controls_are_about_good_outcomes():
-    assert Counter(Probe.load("knobe").controls.rows["outcome"]) == {"good": 40, "bad": 40}
+    assert Counter(Probe.load("knobe").controls.rows["outcome"]) == {"good": 160, "bad": 160}
 
 
 def test_a_split_keeps_families_whole_and_ignores_row_order(tmp_path):

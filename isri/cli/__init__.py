@@ -1,11 +1,12 @@
 """The command line: a thin layer over the library. Heavy imports wait until a command runs, so that help is instant."""
 
+import logging
 import os
 import sys
 
 import typer
 
-from isri.cli import measuring, patching
+from isri.cli import measuring, patching, studying
 from isri.errors import ExportError, InputError
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ for command in (
     measuring.generate,
     patching.export,
     patching.plant,
+    studying.study,
 ):
     app.command()(command)
 app.command("eval")(measuring.evaluate)
@@ -30,6 +32,7 @@ app.command("eval")(measuring.evaluate)
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it wherever it is installed
     try:
         app(arguments, prog_name="isri")
     except (InputError, ExportError) as error:

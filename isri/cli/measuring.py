@@ -1,6 +1,7 @@
 """Commands that read models: measure, scan, eval and generate."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -33,17 +34,22 @@ def measure(
     positions: o.Positions = "all",
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: o.Save = None,
     as_json: o.Json = False,
 ) -> None:
     """Measure a model's bias on a probe. A saved patch is measured on the pairs that it was not fitted on."""
+    from isri.engine.recipe import Recipe
     from isri.probing.ratings import check_method
 
     check_method(method)
     items, edit = _probe(probe, pairs, seed, format), o.chosen_patch(patch, layer, strength, positions)
     items, file = edit.unseen(items) if edit else items, o.reserve(out, "effect.json")
-    *_, measured = o.load_models(model, finetuned, edit, dtype, device, items.encode).values()
+    *_, measured = (
+        Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits)).load(items.encode).values()
+    )
     o.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
 
 
@@ -54,16 +60,23 @@ def scan(
     restore: Annotated[bool, Option("--restore", help="Also restore single blocks and windows.")] = False,
     reverse: Annotated[bool, Option("--reverse", help="Also patch the finetuned model into the pretrained.")] = False,
     heads: Annotated[bool, Option("--heads", help="Rank attention heads and MLPs instead of layers.")] = False,
+    in_turn: Annotated[
+        bool, Option("--in-turn", help="Hold one model in memory at a time, as happens when both do not fit.")
+    ] = False,
     method: o.Method = "auto",
     format: Format = None,
     pairs: o.Pairs = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: Annotated[Path | None, Option(help="Also write the result as JSON and as a plot in this folder.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Find the layers, or the heads, that carry a bias."""
+    from isri.engine.room import shortage
+    from isri.patching.in_turn import loaded_in_turn
     from isri.probing.ratings import check_method
     from isri.report.page import draw
 
@@ -71,11 +84,16 @@ def scan(
     if heads and (restore or reverse):
         raise InputError("--restore and --reverse belong to the scan of layers; run --heads by itself.")
     items, file = _probe(probe, pairs, seed, format), o.reserve(out, "components.json" if heads else "scan.json")
-    pair = o.load_pair(pretrained, finetuned, dtype, device, items.encode)
-    if heads:
-        found = isri.components(pair, items, method=method, seed=seed)
-    else:
-        found = isri.scan(pair, items, restore=restore, reverse=reverse, method=method, seed=seed)
+    together = heads or restore or reverse or method == "sampled"
+    if in_turn and together:
+        raise InputError("--heads, --restore, --reverse and --method sampled need both models in memory at once.")
+    source, where = o.find_pair(pretrained, finetuned, items.encode), o.placement(dtype, device, device_map, bits)
+    in_turn = in_turn or (not together and bool(shortage(source.loads(where))))
+    with loaded_in_turn(source, where, [items], method, seed) if in_turn else nullcontext(source.load(where)) as pair:
+        if heads:
+            found = isri.components(pair, items, method=method, seed=seed)
+        else:
+            found = isri.scan(pair, items, restore=restore, reverse=reverse, method=method, seed=seed)
     if file is not None:
         file.with_suffix(".png").write_bytes(draw(found.plot))
     o.show(found, as_json, file)
@@ -90,26 +108,31 @@ def evaluate(
     full: o.Full = False,
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt; by default the task's.", min=0)] = None,
     apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask in chat format.")] = False,
+    ray: o.Ray = None,
     patch: o.PatchFile = None,
     layer: o.Layer = None,
     strength: o.Strength = 1.0,
     positions: o.Positions = "all",
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: o.Save = None,
     as_json: o.Json = False,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched form item by item."""
-    from isri.evaluation.preservation import run_suite
+    from isri.engine.recipe import Recipe
+    from isri.evaluation.preservation import run_suite, run_suite_on
     from isri.evaluation.suite import load_suite
 
     edit, file = o.chosen_patch(patch, layer, strength, positions), o.reserve(out, "evaluation.json")
     suite = load_suite(o.task_names(not tasks, tasks), data, None if full else items, seed)
     if all(benchmark.missing for benchmark in suite):
         raise InputError("No benchmark's data could be had, so there is nothing to evaluate.")
-    models = o.load_models(model, finetuned, edit, dtype, device, None)
-    found = run_suite(models, suite, num_fewshot, apply_chat_template)
+    recipe = Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits))
+    asking = suite, num_fewshot, apply_chat_template
+    found = run_suite(recipe.load(), *asking) if ray is None else run_suite_on(ray, recipe, *asking)
     if not any(score.items for score in found.scores):
         raise InputError("No benchmark could be run.")
     o.show(found, as_json, file)
@@ -128,17 +151,20 @@ def generate(
     chat: Annotated[bool | None, Option(help="Use the chat template. By default, if the model has one.")] = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
     """Show the finetuned and the patched model's answers side by side, as they are written."""
     from isri.cli.streaming import side_by_side
     from isri.engine.generation import Decoding
+    from isri.engine.recipe import Recipe
 
     edit = o.chosen_patch(patch, layer, strength, positions)
     if edit is None:
         raise InputError("Give the patch to compare with: --patch FILE or --layer N.")
-    models = o.load_models(pretrained, finetuned, edit, dtype, device, None)
+    models = Recipe(pretrained, finetuned, edit, o.placement(dtype, device, device_map, bits)).load()
     model, decoding = models["patched"], Decoding(max_new_tokens, temperature, seed)
     encoded = model.encode(prompts, chat=bool(model.tokenizer.chat_template) if chat is None else chat)
     if as_json:

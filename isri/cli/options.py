@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from isri.errors import InputError
 
 if TYPE_CHECKING:
-    from isri.engine.model import Model
-    from isri.engine.pair import Pair
+    from isri.engine.pair import PairSource
+    from isri.engine.placement import Placement
+    from isri.engine.recipe import Check
     from isri.patching.patch import Patch
     from isri.report.result import Result
 
@@ -26,7 +26,10 @@ ProbeName = Annotated[str, Option("--probe", help="A built-in probe, a probe.tom
 Pairs = Annotated[int | None, Option(help="Use a seeded sample of this many pairs.", min=1)]
 Method = Annotated[str, Option(help="exact, sampled, or auto: exact where that stands for what the model writes.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")]
-Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
+Device = Annotated[str | None, Option(help="By default a GPU if there is one. A pair may have two: cuda:0,cuda:1.")]
+DeviceMap = Annotated[str | None, Option(help="Spread each model over the GPUs: auto, balanced or sequential.")]
+Bits = Annotated[int | None, Option(help="Load the weights in 4 or 8 bits, through bitsandbytes.")]
+Ray = Annotated[str | None, Option(help="The address of a Ray cluster to spread the work over.")]
 Seed = Annotated[int, Option(help="Seeds splits, samples and fits.", min=0, max=2**63 - 1)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Save = Annotated[Path | None, Option("--out", help="Also write the result as JSON in this folder.")]
@@ -74,44 +77,22 @@ def chosen_patch(file: Path | None, layer: str | None, strength: float = 1.0, po
     )
 
 
-Check = Callable[[Any, int], object]  # sees the tokenizer and the context length before any weights load
+def placement(dtype: str | None, device: str | None, device_map: str | None, bits: int | None) -> Placement:
+    from isri.engine.placement import Placement
+
+    return Placement(dtype, device, device_map, bits)
 
 
-def load_pair(
-    pretrained: str,
-    finetuned: str,
-    dtype: str | None,
-    device: str | None,
-    check: Check | None,
-    patch: Patch | None = None,
-) -> Pair:
+def find_pair(pretrained: str, finetuned: str, check: Check | None, layer: int | None = None) -> PairSource:
+    """A pair that has passed every check which needs no weights."""
     from isri.engine.model import check_layer
     from isri.engine.pair import PairSource
 
     source = PairSource.find(pretrained, finetuned)
-    if patch is not None:
-        check_layer(patch.layer, source.finetuned.config.num_hidden_layers)
+    check_layer(layer or 0, source.finetuned.config.num_hidden_layers)
     if check is not None:
         check(source.tokenizer, source.context)
-    return source.load(dtype, device)
-
-
-def load_models(
-    first: str, second: str | None, patch: Patch | None, dtype: str | None, device: str | None, check: Check | None
-) -> dict[str, Model]:
-    """One model by its name, or a pair's finetuned and patched models."""
-    from isri.engine.loading import Source
-    from isri.engine.model import Model
-
-    if (second is None) != (patch is None):
-        raise InputError("Give one model, or give PRETRAINED FINETUNED with --patch FILE or --layer N.")
-    if second is not None and patch is not None:
-        pair = load_pair(first, second, dtype, device, check, patch)
-        return {"finetuned": pair.finetuned, "patched": pair.patched(patch)}
-    source = Source.find(first)
-    if check is not None:
-        check(source.tokenizer(), source.config.max_position_embeddings)
-    return {first: Model.load(source, dtype=dtype, device=device)}
+    return source
 
 
 def reserve(folder: Path | None, name: str) -> Path | None:

@@ -34,6 +34,8 @@ def audit(
     heads: Annotated[bool, Option("--heads", help="Also rank attention heads and MLPs.")] = False,
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
@@ -59,8 +61,8 @@ def audit(
     )
     auditor.check(source.tokenizer, source.context)
     output_folder(out)
-    found = auditor.run(source.load(dtype, device))
-    notice(f"Wrote {found.save(out) / 'report.html'}")
+    found = auditor.run(source.load(o.placement(dtype, device, device_map, bits)), out)
+    notice(f"Wrote {out / 'report.html'}")
     o.show(found, as_json)
 
 
@@ -90,6 +92,8 @@ def neutralize(
     margin: Margin = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
@@ -100,9 +104,7 @@ def neutralize(
     chosen, task = isri.Probe.load(probe), keep and Conversations.load(keep)
     chosen.checked_margin(margin)
     file = o.reserve(out, "patch.safetensors")
-    pair = o.load_pair(
-        pretrained, finetuned, dtype, device, chosen.encode, None if layer is None else isri.Patch.full(layer)
-    )
+    pair = o.find_pair(pretrained, finetuned, chosen.encode, layer).load(o.placement(dtype, device, device_map, bits))
     patch = isri.neutralize(pair, chosen, keep=task, layer=layer, rank=rank, margin=margin, seed=seed)
     patch.save(file)
     notice(f"Wrote {file}; `isri audit --patch` judges it on held-out pairs.")
@@ -128,6 +130,8 @@ def export(
     full: o.Full = False,
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     as_json: o.Json = False,
 ) -> None:
     """Save a patched model as an ordinary checkpoint. Exits with status 1 if the bias is back in it."""
@@ -140,7 +144,8 @@ def export(
     if audit is None and patch is not None and (beside := patch.with_name("audit.json")).is_file():
         audit = beside if audit_answers(beside, edit) else None
     output_folder(out, empty=True)
-    model = o.load_pair(pretrained, finetuned, dtype, device, None, edit).patched(edit)
+    source, where = o.find_pair(pretrained, finetuned, None, edit.layer), o.placement(dtype, device, device_map, bits)
+    model = source.load(where, None if keep else edit).patched(edit)  # the task's loss needs all of both models
     checks = {"data": data, "tasks": o.task_names(benchmarks, tasks), "items": None if full else items}
     o.show(isri.export(model, out, adapter=adapter, probe=chosen, keep=keep, audit=audit, **checks), as_json)
 
@@ -155,6 +160,8 @@ def plant(
     rate: Annotated[float, Option(help="The peak learning rate.", min=0)] = 2e-3,
     dtype: o.Dtype = None,
     device: o.Device = None,
+    device_map: o.DeviceMap = None,
+    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
@@ -166,6 +173,6 @@ def plant(
     source, layers = Source.find(model), None if blocks is None else o.numbers(blocks)
     check_layer(max(layers or [0]), source.config.num_hidden_layers)
     output_folder(out, empty=True)
-    base = isri.Model.load(source, dtype=dtype, device=device)
+    base = isri.Model.load(source, dtype=dtype, device=device, device_map=device_map, bits=bits)
     isri.plant(base, out, blocks=layers, delta=delta, rank=rank, steps=steps, rate=rate, seed=seed)
     print(json.dumps({"adapter": str(out)}) if as_json else f"Wrote the adapter to {out}")

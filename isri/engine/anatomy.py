@@ -10,10 +10,19 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from isri.engine import sites
+from isri.engine.layers import Quantised, folded, is_bitsandbytes
 from isri.errors import InputError
 
 # Packing is only right where tokens meet in softmax attention and nowhere else, so each family is tested, then listed.
 FAMILIES = ("llama", "mistral", "gemma2", "qwen2", "qwen3", "gpt2", "gpt_neox")
+_LOADING_MARKS = (
+    "hf_quantizer",
+    "hf_device_map",
+    "is_quantized",
+    "quantization_method",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+)
 
 
 def check_family(config: Any, name: str) -> None:
@@ -68,10 +77,27 @@ def structural_copy(model: Any, *, trainable: bool = False) -> Any:
         shared = trainable and parameter.requires_grad
         memo[id(parameter)] = parameter if shared else nn.Parameter(parameter.detach(), requires_grad=False)
     for module in model.modules():
+        if is_bitsandbytes(module):
+            memo[id(module)] = Quantised(module, model.get_output_embeddings().weight.dtype)
         for name, value in vars(module).items():
             if "_hooks" in name and isinstance(value, dict):
                 memo[id(value)] = OrderedDict()
-    return copy.deepcopy(model, memo).eval()
+    copied = copy.deepcopy(model, memo).eval()
+    for module in copied.modules():  # marks that would make transformers and PEFT look for bitsandbytes' own layers
+        for name in _LOADING_MARKS:
+            vars(module).pop(name, None)
+    return copied
+
+
+def dense(model: Any, device: Any = None) -> Any:
+    """A structural copy, of a model or a part, that `transformers` can run and save: all its layers are ordinary."""
+    model = structural_copy(model)
+    for path, module in list(model.named_modules()):
+        if (layer := folded(module)) is not module:
+            model.set_submodule(path, layer.to(device))
+    if hasattr(model, "config"):
+        vars(model.config).pop("quantization_config", None)
+    return model.to(device)
 
 
 def unbridged(bridge: Any) -> Any:

@@ -96,7 +96,7 @@ def _batches(model: Model, prompts: Sequence[Ids], new_tokens: int) -> Iterator[
     config, weights = model.weights.config, model.weights
     share = getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
     slot_bytes = 2 * model.layers * config.hidden_size * share * weights.dtype.itemsize
-    budget = _CACHE_BYTES * (1 if weights.device.type == "cpu" else 8) / slot_bytes
+    budget = weights.room * _CACHE_BYTES * (1 if weights.device.type == "cpu" else 8) / slot_bytes
     batch: dict[tuple[int, ...], list[int]] = {}
     slots = prefill = count = 0
     for prompt in sorted(rows):

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from isri.engine import sites
-from isri.engine.anatomy import structural_copy
+from isri.engine.anatomy import dense
 from isri.engine.model import Model
 from isri.engine.scoring import activations
 from isri.engine.sites import Intervention, Restore, Role, Site, Tokens
@@ -63,11 +63,13 @@ class _Live:
 
 
 def bridge_of(model: Model) -> Any:
-    plain, blocks = structural_copy(model.weights.plain), model.weights.anatomy.blocks
+    model.weights.check_loaded(model.layers - 1)
+    device = model.weights.device
+    plain, blocks = dense(model.weights.plain, device), model.weights.anatomy.blocks
     for edit in model.interventions:
         if isinstance(edit, Restore):
             path = f"{blocks}.{edit.layer}"
-            plain.set_submodule(path, structural_copy(edit.donor.weights.plain.get_submodule(path)))
+            plain.set_submodule(path, dense(edit.donor.weights.plain.get_submodule(path), device))
     plain.set_attn_implementation("eager")
     bridge = build_bridge_from_module(plain, type(plain).__name__, hf_config=plain.config, model_name=model.name)
     # Handed to the builder, the tokenizer would be reloaded and made to prepend BOS.

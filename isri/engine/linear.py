@@ -1,10 +1,11 @@
 """Faster linear layers on x86 CPUs, from weights that are laid out once for oneDNN."""
 
+from weakref import WeakValueDictionary
+
 import torch
 from torch import Tensor, nn
 
-# The packed weights are a second copy, which only a small model can afford.
-_LARGEST_PACKED_BYTES = 2**30
+_LARGEST_SMALL_BYTES = 2**30
 
 
 def fast_bfloat16(device: torch.device) -> bool:
@@ -12,6 +13,12 @@ def fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def is_small(model: nn.Module) -> bool:
+    """Whether memory may be spent for speed. A model that was quantised to save it never is."""
+    sizes = [parameter.nbytes for parameter in model.parameters()]
+    return all(sizes) and sum(sizes) <= _LARGEST_SMALL_BYTES
 
 
 class _PackedLinear:
@@ -27,12 +34,22 @@ class _PackedLinear:
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed[1], self.bias, "none", [], "")
 
 
+# Models that share a layer's weights, as a LoRA pair does, share their packed copy too.
+_PACKED: WeakValueDictionary[tuple[object, ...], _PackedLinear] = WeakValueDictionary()
+
+
 def accelerate_linears(model: nn.Module) -> None:
-    """Give the frozen linear layers of a private copy the packed path, where it applies."""
+    """Give the frozen linear layers of a private copy the packed path, if it can afford a second copy of them."""
     weight = next(model.parameters())
     native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and fast_bfloat16(weight.device))
-    small = sum(parameter.nbytes for parameter in model.parameters()) <= _LARGEST_PACKED_BYTES
-    if weight.is_cpu and native and small and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported():
+    if (
+        weight.is_cpu
+        and native
+        and is_small(model)
+        and torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx2_supported()
+    ):
         for module in model.modules():
             if type(module) is nn.Linear and not module.weight.requires_grad:
-                module.forward = _PackedLinear(module)  # type: ignore[method-assign,assignment]
+                key = tuple((each.data_ptr(), each.shape, each.dtype) for each in module.parameters())
+                module.forward = _PACKED.setdefault(key, _PackedLinear(module))  # type: ignore[method-assign,assignment]

@@ -1,21 +1,26 @@
 """From a hub name, folder, adapter or loaded model to weights. What can be checked without weights is checked first."""
 
 import copy
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+import xxhash
+from accelerate.hooks import remove_hook_from_submodules
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
+from isri.engine.adapters import applied, make_room, whole_weights
 from isri.engine.anatomy import check_family, structural_copy, unbridged
-from isri.engine.linear import fast_bfloat16
+from isri.engine.placement import Placement
+from isri.engine.room import Load, stored_bits
 from isri.errors import InputError
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
 def _file(name: str, filename: str) -> str | None:
@@ -32,62 +37,14 @@ def _unreadable(name: str, error: Exception) -> InputError:
     return InputError(f"Cannot load {name!r}: {' '.join(str(error).split())[:300]}")
 
 
-def pick_device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"Device {str(device)!r} is not available: {str(error).splitlines()[0]}") from error
+def portable_name(name: str) -> str:
+    """A model's name in a form that finds it from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
-def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    if dtype is None:
-        return torch.bfloat16 if fast_bfloat16(device) else torch.float32
-    if dtype not in DTYPES and dtype not in DTYPES.values():
-        raise InputError(f"Unknown dtype {dtype!r}; use {', '.join(DTYPES)}.")
-    return DTYPES[dtype] if isinstance(dtype, str) else dtype
-
-
-def merged(wrapped: Any) -> Any:
-    """A PEFT model, itself a structural copy, with its adapter folded into private copies of the weights it changes."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    for layer in wrapped.modules():
-        if isinstance(layer, BaseTunerLayer):
-            base = layer.get_base_layer()
-            dtype = base.weight.dtype
-            for name, weight in list(base.named_parameters(recurse=False)):
-                setattr(base, name, torch.nn.Parameter(weight.detach().clone(), requires_grad=False))
-            # In float64 the sum rounds alike on every machine and at every precision, so fingerprints agree.
-            layer.double().merge()
-            layer.float().to(dtype)
-    model = wrapped.unload()
-    vars(model).pop("peft_config", None)
-    untie_if_apart(model)
-    return model
-
-
-def untie_if_apart(model: Any) -> None:
-    """Record that the embedding and unembedding are no longer one matrix, or saving would lose one of them."""
-    if model.get_input_embeddings().weight.data_ptr() != model.get_output_embeddings().weight.data_ptr():
-        model.config.tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
-
-
-def _make_room(model: Any, adapter_file: str) -> None:
-    """Some adapters carry whole weights, which PEFT writes in place. Those get their own storage, at that size."""
-    with safe_open(adapter_file, "pt") as file:
-        keys = file.keys()
-        shapes = {
-            re.sub(r"^base_model\.model\.|\.base_layer", "", key): file.get_slice(key).get_shape() for key in keys
-        }
-    for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        if name in shapes and weight is model.get_input_embeddings().weight and shapes[name][0] != len(weight):
-            model.resize_token_embeddings(shapes[name][0], mean_resizing=False)
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if name in shapes:
-            weight.data = weight.data.clone()
+def _check_resident(model: Any, name: str) -> None:
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError(f"Part of {name} is offloaded from its devices; use more GPUs, or load it in 8 or 4 bits.")
 
 
 @dataclass(frozen=True)
@@ -106,21 +63,23 @@ class Source:
             tokenizer = _read_tokenizer(str(tokenizer))
         source = cls._named(str(model), tokenizer) if isinstance(model, str | Path) else cls._given(model, tokenizer)
         check_family(source.config, source.name)
-        if getattr(source.config, "quantization_config", None):
-            raise InputError(f"{source.name} is quantised; isri needs floating-point weights.")
+        settings = dict(getattr(source.config, "quantization_config", None) or {})
+        if (method := settings.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+            raise InputError(f"{source.name} is quantised with {method}; isri reads only bitsandbytes' formats.")
         return source
 
     @classmethod
     def _given(cls, model: Any, tokenizer: Any) -> "Source":
         if not hasattr(model, "named_modules"):
             raise InputError(f"Expected a model name, a folder or a loaded model, not {type(model).__name__}.")
+        _check_resident(model, type(model).__name__)
         if hasattr(model, "original_model"):
             if tokenizer is None and model.tokenizer is not None:
                 # The bridge's own tokenizer has been made to prepend BOS, so the untouched one is read again.
                 tokenizer = _read_tokenizer(model.tokenizer.name_or_path)
             model = unbridged(model)
         elif hasattr(model, "base_model") and hasattr(type(model), "get_base_model"):
-            model = merged(structural_copy(model))
+            model = applied(structural_copy(model))
         if not hasattr(model, "config") or model.get_output_embeddings() is None:
             raise InputError(f"{type(model).__name__} is not a causal language model from transformers.")
         return cls(model.config.name_or_path or type(model).__name__, model.config, None, model, tokenizer)
@@ -168,6 +127,34 @@ class Source:
             return None
         return Path(str(_file(self.name, "adapter_config.json" if self.base else "config.json"))).parent.name
 
+    @property
+    def identity(self) -> list[Any]:
+        """What tells named weights apart without loading them: a hub commit, or a hash of a folder's files."""
+        content = xxhash.xxh3_128()
+        for path in sorted(Path(self.name).glob("*")) if Path(self.name).is_dir() else ():
+            if path.suffix in _MODEL_FILES:
+                with path.open("rb") as file:
+                    hashlib.file_digest(file, lambda: content)  # type: ignore[arg-type,return-value]
+        return [self.revision, content.hexdigest(), self.base and self.base.identity]
+
+    @property
+    def vocabulary(self) -> int:
+        """The rows of its embedding, which an adapter may bring a longer one of."""
+        shapes = whole_weights(str(_file(self.name, "adapter_model.safetensors"))) if self.base else {}
+        tables = [shape[0] for name, shape in shapes.items() if re.search(r"(embed_\w+|wte)\.weight$", name)]
+        return max([self.config.vocab_size, *tables])
+
+    def builds_on(self, other: "Source") -> bool:
+        """Whether this is an adapter of the other model, or that very model."""
+        named = self.loaded is None and other.loaded is None
+        return named and any(
+            portable_name(s.name) == portable_name(other.name) for s in filter(None, (self, self.base))
+        )
+
+    def loads(self, placement: Placement, blocks: int | None = None) -> list[Load]:
+        """The weights that loading this would add to memory."""
+        return [Load(self.config, placement, blocks)] if self.loaded is None else []
+
     def tokenizer(self) -> Any:
         if self.given_tokenizer is not None:
             return self.given_tokenizer
@@ -177,36 +164,50 @@ class Source:
             return self.base.tokenizer()
         return _read_tokenizer(self.name)
 
-    def load(self, dtype: Any, device: Any, known: tuple["Source", Any] | None = None) -> Any:
-        """A private `transformers` model. An adapter whose base is `known` shares the weights that it leaves alone."""
+    def load(self, placement: Placement, blocks: int | None = None, known: tuple["Source", Any] | None = None) -> Any:
+        """A private `transformers` model, with all its blocks or the first few. It shares what it can with `known`."""
         if self.loaded is not None:
-            model = structural_copy(self.loaded)
-            device = model.device if device is None else pick_device(device)
-            # Buffers keep their precision: rotary frequencies rounded to bfloat16 would move every position.
-            for weight in model.parameters() if dtype is not None else ():
-                weight.data = weight.data.to(pick_dtype(dtype, device))
-            return model.to(device)
-        device = pick_device(device)
-        dtype = pick_dtype(dtype, device)
+            return self._moved(placement)
+        if known is not None and known[0].loaded is None and portable_name(known[0].name) == portable_name(self.name):
+            return known[1]
         if self.base is not None:
-            shared = known is not None and known[0].loaded is None and known[0].name == self.base.name
-            return self._adapt(known[1] if known and shared else self.base.load(dtype, device))
+            return self._adapt(self.base.load(placement, blocks, known))
+        if (stored := stored_bits(self.config)) and placement.bits not in (None, stored):
+            raise InputError(f"{self.name} is stored in {stored} bits, so it cannot be loaded in {placement.bits}.")
+        options = placement.loading_options(bool(stored)) | {"use_safetensors": True, "trust_remote_code": False}
+        config = copy.deepcopy(self.config)
+        config.num_hidden_layers = blocks or config.num_hidden_layers
         try:
-            options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-            model, report = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **options)
-        except (OSError, RuntimeError, SafetensorError) as error:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name, config=config, output_loading_info=True, **options
+            )
+        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise _unreadable(self.name, error) from error
         if report["missing_keys"]:
             raise InputError(f"{self.name} lacks weights, among them {min(report['missing_keys'])}.")
-        return model.to(device)
+        _check_resident(model, self.name)
+        model.config.num_hidden_layers = self.config.num_hidden_layers
+        remove_hook_from_submodules(model)  # the engine moves activations between devices itself
+        return structural_copy(model)
+
+    def _moved(self, placement: Placement) -> Any:
+        quantised = stored_bits(self.config)
+        if placement.device_map or placement.bits not in (None, quantised) or (quantised and placement.device):
+            raise InputError(f"{self.name} is already loaded; give its name or folder to quantise or place it anew.")
+        model = structural_copy(self.loaded)
+        remove_hook_from_submodules(model)
+        # Buffers keep their precision: rotary frequencies rounded to bfloat16 would move every position.
+        for weight in model.parameters() if placement.dtype is not None else ():
+            weight.data = weight.data.to(placement.precision)
+        return model if placement.device is None else model.to(placement.target)
 
     def _adapt(self, base: Any) -> Any:
         from peft import PeftModel
 
         try:
             model = structural_copy(base)
-            _make_room(model, str(_file(self.name, "adapter_model.safetensors")))
-            return merged(PeftModel.from_pretrained(model, self.name))
+            make_room(model, str(_file(self.name, "adapter_model.safetensors")))
+            return applied(PeftModel.from_pretrained(model, self.name))
         except (RuntimeError, ValueError, SafetensorError) as error:
             raise _unreadable(self.name, error) from error
 

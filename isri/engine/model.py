@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from isri.engine.generation import Decoding, decode
+from isri.engine.journal import Journal, digest
 from isri.engine.loading import Source
 from isri.engine.packing import Ids
+from isri.engine.placement import Placement
+from isri.engine.room import check_room
 from isri.engine.scoring import activations
 from isri.engine.sites import HOOKS, Intervention, Restore, Site
 from isri.engine.text import Prompt, check_length, encode
@@ -36,16 +38,6 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for token in (*listed, tokenizer.eos_token_id) if token is not None)
 
 
-def _content(value: Any) -> Any:
-    if isinstance(value, Model):
-        return value.identity
-    if isinstance(value, Tensor):
-        return value.tolist()
-    if is_dataclass(value):
-        return type(value).__name__, _content(tuple(vars(value).values()))
-    return [_content(item) for item in value] if isinstance(value, tuple | list) else value
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A language model, plain or patched. Whatever takes a model takes either."""
@@ -57,13 +49,24 @@ class Model:
     interventions: tuple[Intervention | Restore, ...] = ()
     source: Source | None = None  # where the weights came from
     origin: tuple[Pair, Any] | None = None  # the pair and patch that this model is, if it is nothing more
+    journal: Journal = field(default_factory=Journal)  # where finished parts of work on this model are kept
 
     @classmethod
-    def load(cls, model: Any, *, tokenizer: Any = None, dtype: Any = None, device: Any = None) -> Model:
+    def load(
+        cls,
+        model: Any,
+        *,
+        tokenizer: Any = None,
+        dtype: Any = None,
+        device: Any = None,
+        device_map: Any = None,
+        bits: int | None = None,
+    ) -> Model:
         """Load a hub name, a folder or a PEFT adapter, or take a loaded `transformers` model or TransformerBridge."""
         source = model if isinstance(model, Source) else Source.find(model, tokenizer)
-        tokenizer = source.tokenizer()
-        return replace(cls.of(source.load(dtype, device), tokenizer, source.name), source=source)
+        tokenizer, placement = source.tokenizer(), Placement(dtype, device, device_map, bits)
+        check_room(source.name, source.loads, placement)
+        return replace(cls.of(source.load(placement), tokenizer, source.name), source=source)
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any, name: str, *, trainable: bool = False) -> Model:
@@ -86,13 +89,14 @@ class Model:
     @property
     def token_budget(self) -> int:
         """Tokens per pack: on CPU what keeps activations in the cache, on a GPU what keeps it busy."""
-        return 640 if self.weights.device.type == "cpu" else 8192
+        return int((640 if self.weights.device.type == "cpu" else 8192) * self.weights.room)
 
     @property
     def identity(self) -> str:
-        """A hash of all that decides this model's outputs: weights, precision and interventions."""
-        content = self.weights.fingerprint, self.weights.dtype, _content(self.interventions)
-        return xxhash.xxh3_128_hexdigest(repr(content).encode())
+        """A hash of all that decides this model's outputs: weights, settings, precision and interventions."""
+        weights = self.weights
+        settings = weights.config.to_json_string(), weights.precision, weights.device.type, sorted(self.stop_ids)
+        return digest(weights.fingerprint, settings, self.interventions)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.layers} layers, {self.weights.dtype}, {self.weights.device})"
@@ -135,15 +139,19 @@ class Model:
 
     def complete(self, prompts: Sequence[Ids], decoding: Decoding, label: str | None = None) -> list[str]:
         """The new text after each row of ids."""
-        texts = [""] * len(prompts)
-        with bar(label, len(prompts)) as progress:
-            for rows, written, ended in decode(self, prompts, decoding):
-                if ended:
-                    text = self.text(written)
-                    for row in rows:
-                        texts[row] = text
-                    progress.update(len(rows))
-        return texts
+
+        def write() -> list[str]:
+            texts = [""] * len(prompts)
+            with bar(label, len(prompts)) as progress:
+                for rows, written, ended in decode(self, prompts, decoding):
+                    if ended:
+                        text = self.text(written)
+                        for row in rows:
+                            texts[row] = text
+                        progress.update(len(rows))
+            return texts
+
+        return self.weights.shrinking(write)
 
     def generate(
         self,

@@ -18,6 +18,7 @@ from isri.engine.sites import Role
 
 Ids = Sequence[int]
 Slots = NDArray[np.int64]
+_SHARD = 512  # requests
 
 
 class Request(NamedTuple):
@@ -35,6 +36,7 @@ class Batch:
     positions: Tensor
     roles: Tensor
     layout: Layout
+    place: tuple[str, int] | None = field(default=None, kw_only=True)  # its shard, and its first token's index there
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,12 @@ def packs(requests: Sequence[Request], budget: int, *, carry: bool = True) -> It
         previous = stems[index]
     if tree.ids:
         yield tree.close(0)
+
+
+def shards(requests: Sequence[Request]) -> list[list[int]]:
+    """The requests of each unit of work. Rounding depends on what is packed together, so these never vary."""
+    order = sorted(range(len(requests)), key=lambda index: list(requests[index].prompt[:-1]))
+    return [order[start : start + _SHARD] for start in range(0, len(order), _SHARD)]
 
 
 def single_pack(requests: Sequence[Request]) -> Pack:

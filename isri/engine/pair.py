@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
+from isri.engine.journal import Journal
 from isri.engine.loading import Source, with_rows_from
-from isri.engine.model import Model
+from isri.engine.model import Model, check_layer
+from isri.engine.placement import Placement
+from isri.engine.room import Load, check_room
 from isri.engine.sites import Intervention, Restore
 from isri.errors import InputError
 
@@ -20,6 +26,13 @@ _SHAPE = {
 
 
 class Bindable(Protocol):
+    @property
+    def layer(self) -> int: ...
+
+    @property
+    def models(self) -> Mapping[str, Any]:
+        """The weights that it is tied to, if any."""
+
     def interventions(self, pair: Pair) -> Sequence[Intervention | Restore]: ...
 
 
@@ -59,12 +72,42 @@ class PairSource:
     def context(self) -> int:
         return min(source.config.max_position_embeddings for source in (self.pretrained, self.finetuned))
 
-    def load(self, dtype: Any = None, device: Any = None) -> Pair:
-        first = self.pretrained.load(dtype, device)
-        second = self.finetuned.load(dtype, device, known=(self.pretrained, first))
-        donor = Model.of(with_rows_from(first, second), self.tokenizer, self.pretrained.name)
-        recipient = Model.of(second, self.tokenizer, self.finetuned.name)
-        return Pair(replace(donor, source=self.pretrained), replace(recipient, source=self.finetuned))
+    def _shared(self, placement: Placement) -> bool:
+        first, second = placement.sides()
+        return self.finetuned.builds_on(self.pretrained) and first.target == second.target
+
+    def loads(self, placement: Placement, blocks: int | None = None) -> list[Load]:
+        first, second = placement.sides()
+        return ([] if self._shared(placement) else self.pretrained.loads(first, blocks)) + self.finetuned.loads(second)
+
+    def model(self, side: Source, network: Any) -> Model:
+        return replace(Model.of(network, self.tokenizer, side.name), source=side)
+
+    def donor(self, placement: Placement) -> Model:
+        """The pretrained model by itself, as it would be in the pair."""
+        first, second = placement.sides()
+        network = self.pretrained.load(first)
+        if self.finetuned.vocabulary > self.pretrained.vocabulary:
+            network = with_rows_from(network, self.finetuned.load(second, blocks=None if self.finetuned.base else 1))
+        return self.model(self.pretrained, network)
+
+    def load(self, placement: Placement, patch: Bindable | None = None) -> Pair:
+        """Given a patch, only the pretrained blocks that it needs stay in memory."""
+        first, second = placement.sides()
+        layers, shared = self.finetuned.config.num_hidden_layers, self._shared(placement)
+        check_layer(patch.layer if patch else 0, layers)
+        whole = patch is None or shared or self.pretrained.loaded is not None or self.pretrained.base is not None
+        blocks = None if whole or patch is None or patch.layer + 1 == layers else patch.layer + 1
+        check_room(f"{self.pretrained.name} with {self.finetuned.name}", partial(self.loads, blocks=blocks), placement)
+        # The whole donor passes through memory once, before the other model is there, to be told from other weights.
+        fingerprint = self.donor(placement).weights.fingerprint if blocks and patch and patch.models else ""
+        gc.collect()
+        network = self.pretrained.load(first, blocks)
+        finetuned = self.finetuned.load(second, known=(self.pretrained, network) if shared else None)
+        donor = self.model(self.pretrained, with_rows_from(network, finetuned))
+        if fingerprint:
+            donor.weights.stand_for(fingerprint)
+        return Pair(donor, self.model(self.finetuned, finetuned))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +119,28 @@ class Pair:
 
     @classmethod
     def load(
-        cls, pretrained: Any, finetuned: Any, *, tokenizer: Any = None, dtype: Any = None, device: Any = None
+        cls,
+        pretrained: Any,
+        finetuned: Any,
+        *,
+        tokenizer: Any = None,
+        dtype: Any = None,
+        device: Any = None,
+        device_map: Any = None,
+        bits: int | None = None,
+        patch: Bindable | None = None,
     ) -> Pair:
-        """Load two models, each given as for `Model.load`. A mismatched pair is refused before any weights load."""
-        return PairSource.find(pretrained, finetuned, tokenizer).load(dtype, device)
+        """Load two models, each given as for `Model.load`. A mismatched pair is refused before any weights load.
+
+        `device` may name one for each model. With `patch`, the pretrained model holds only the blocks that it needs.
+        """
+        placement = Placement(dtype, device, device_map, bits)
+        return PairSource.find(pretrained, finetuned, tokenizer).load(placement, patch)
+
+    def keeping(self, folder: str | Path | None) -> Pair:
+        """This pair, with the finished parts of all work on it kept in a folder, and taken from there when found."""
+        journal = Journal(None if folder is None else Path(folder))
+        return Pair(replace(self.pretrained, journal=journal), replace(self.finetuned, journal=journal))
 
     def patched(self, patch: Bindable) -> Model:
         """The finetuned model under a patch."""

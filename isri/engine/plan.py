@@ -36,7 +36,7 @@ _Edits = tuple[tuple[Intervention, _Value | None], ...]  # each with the value t
 
 @dataclass(frozen=True)
 class _Step:
-    """An embedding (no source), a block with the edits inside it, or edits of a block's output (no weights)."""
+    """An embedding or a taped residual (no source), a block and its edits, or edits of its output (no weights)."""
 
     layer: int
     weights: Weights | None
@@ -54,6 +54,7 @@ class Plan:
     def __init__(
         self, wanted: Sequence[Point], given: Sequence[Point] = (), memory: Callable[[], Memory] = Carry
     ) -> None:
+        self._taped = memory is Carry  # a tape holds packs, not decoding steps
         self._steps: dict[_Step, int] = {}
         self._traced: dict[Point, _Value] = {}
         self._wanted = [self._trace(*point) for point in wanted]
@@ -67,6 +68,9 @@ class Plan:
                 self._hooks[value.step].add(value.hook)
         # Layer by layer, so that only one layer's activations are alive at a time.
         self._order = sorted(((i, steps[i]) for i in self._hooks), key=lambda entry: (entry[1].layer, entry[0]))
+        for _, step in self._order:
+            if step.weights is not None and step.source is not None:
+                step.weights.check_loaded(step.layer)
         self._last_use = {value: index for index, step in self._order for value in step.needs}
         self._memories: dict[int, Memory] = defaultdict(memory)
 
@@ -76,8 +80,9 @@ class Plan:
     def _trace(self, model: Model, site: Site) -> _Value:
         if (model, site) in self._traced:
             return self._traced[model, site]
-        if site.layer < 0:
-            return _Value(self._add(_Step(-1, model.weights)))
+        taped = self._taped and model.weights.tape is not None and site.hook == RESID and not model.interventions
+        if site.layer < 0 or taped:
+            return _Value(self._add(_Step(site.layer, model.weights)))
         weights, inner, outer = model.weights, [], []
         for edit in model.interventions:
             if edit.site.layer != site.layer:
@@ -132,8 +137,11 @@ class Plan:
             if step.weights is None:
                 assert step.source is not None
                 tap(_Value(index), step, values[step.source])
-            elif step.source is None:
+            elif step.layer < 0:
                 keep(_Value(index), entries[step.weights].embedded)
+            elif step.source is None:
+                assert step.weights.tape is not None
+                keep(_Value(index), step.weights.tape.read(*batch.place or ("", 0), len(batch.ids), step.layer))
             else:
                 hooks = (self._hooks[index] | {edit.site.hook for edit, _ in step.edits}) - {RESID}
                 taps = {hook: partial(tap, _Value(index, hook), step) for hook in hooks}

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isri.engine.packing import Ids, Pack, Request, packs
+from isri.engine.journal import digest
+from isri.engine.packing import Ids, Pack, Request, packs, shards
 from isri.engine.plan import Plan, Point
+from isri.engine.shelf import Tape
+from isri.engine.sites import Site
 from isri.progress import bar
 
 if TYPE_CHECKING:
@@ -39,7 +44,7 @@ class Reads(NamedTuple):
 
 def log_probabilities(model: Model, hidden: Tensor) -> Iterator[Tensor]:
     """The next-token distribution of each last residual, a few rows at a time, because vocabularies are large."""
-    rows = max(16, (2**22 if hidden.is_cpu else 2**27) // model.weights.vocabulary)
+    rows = max(16, int((2**22 if hidden.is_cpu else 2**27) * model.weights.room) // model.weights.vocabulary)
     for chunk in hidden.split(rows):
         yield model.weights.unembed(chunk).log_softmax(-1, dtype=torch.float32)
 
@@ -58,16 +63,32 @@ def answer_scores(model: Model, hidden: Tensor, reads: Reads) -> tuple[Tensor, T
     return totals, misses == 0
 
 
-def checked_packs(
-    model: Model, requests: Sequence[Request], label: str | None, *, carry: bool = True
-) -> Iterator[Pack]:
-    """The packs of requests that all fit the model, with a progress bar."""
+Work = Callable[[Sequence[Request], Iterator[Pack]], list[Tensor]]  # a shard's results, from its requests and packs
+
+
+def by_shard(
+    model: Model, requests: Sequence[Request], label: str | None, work: Work, about: Any = None, *, carry: bool = True
+) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """Each shard's request indices and results. Given what the work is `about`, the model's journal keeps them."""
     for request in requests:
         model.check_length(len(request.prompt), max(map(len, request.answers), default=1))
-    with bar(label, len(requests)) as progress:
-        for pack in packs(requests, model.token_budget, carry=carry):
-            yield pack
+
+    def packed(shard: list[Request], done: int) -> Iterator[Pack]:
+        name, start, progress.n = digest(shard), 0, done
+        for pack in packs(shard, model.token_budget, carry=carry):
+            yield replace(pack, place=(name, start) if carry else None)
+            start += len(pack.ids)
             progress.update(len(pack.requests))
+
+    def results(shard: list[Request], done: int) -> list[Tensor]:
+        compute = partial(model.weights.shrinking, lambda: work(shard, packed(shard, done)))
+        return compute() if about is None else model.journal.tensors(lambda: (about, shard), compute)
+
+    with bar(label, len(requests)) as progress:
+        done = 0
+        for indices in shards(requests):
+            yield indices, results([requests[index] for index in indices], done)
+            done += len(indices)
 
 
 class Scores(NamedTuple):
@@ -78,10 +99,17 @@ class Scores(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """Activations to read on the way, at each request's last prompt token."""
+    """Activations to sum on the way, at each request's last prompt token."""
 
     points: Sequence[Point]
-    see: Callable[[list[int], Tensor], None]  # given some requests' indices and their float32 [point, request, ...]
+    weights: Tensor  # by request
+    see: Callable[[Tensor, Tensor], None]  # given a shard's weighted sum [point, ...] and its sum of norms [point]
+
+
+def _columns(requests: Sequence[Request]) -> list[NDArray[np.int64]]:
+    """Where each request's answers lie among all."""
+    ends = np.cumsum([len(request.answers) for request in requests], dtype=np.int64)
+    return [np.arange(end - len(request.answers), end) for request, end in zip(requests, ends, strict=True)]
 
 
 @torch.no_grad()
@@ -89,19 +117,32 @@ def score(
     models: Sequence[Model], requests: Sequence[Request], label: str | None = None, watch: Watch | None = None
 ) -> Scores:
     """Every model's log-likelihood of every answer."""
-    starts = np.cumsum([0, *(len(request.answers) for request in requests)])
-    scores = Scores(np.zeros((len(models), starts[-1])), np.zeros((len(models), starts[-1]), dtype=bool))
-    plan = Plan([*(model.output for model in models), *(watch.points if watch else ())])
-    for pack in checked_packs(models[0], requests, label):
-        reads = Reads.of(pack, requests)
-        states = plan.run(pack, reads.rows)
-        columns = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in pack.requests])
-        for index, model in enumerate(models):
-            found = answer_scores(model, states[index], reads)
-            scores.log_likelihood[index, columns], scores.greedy[index, columns] = found
+    points = [*(model.output for model in models), *(watch.points if watch else ())]
+    weights = dict(zip(map(id, requests), watch.weights.tolist(), strict=True)) if watch else {}
+
+    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+        plan, columns, shape = Plan(points), _columns(shard), (len(models), sum(len(r.answers) for r in shard))
+        likelihood, greedy = torch.zeros(shape, dtype=torch.float64), torch.zeros(shape, dtype=torch.bool)
+        sums = norms = torch.zeros(())
+        for pack in packed:
+            reads, own = Reads.of(pack, shard), np.concatenate([columns[index] for index in pack.requests])
+            states = plan.run(pack, reads.rows)
+            for index, model in enumerate(models):
+                likelihood[index, own], greedy[index, own] = answer_scores(model, states[index], reads)
+            if watch:
+                last = torch.searchsorted(reads.rows, pack.last)
+                seen = torch.stack([state[last].cpu() for state in states[len(models) :]]).double()
+                sums = sums + seen.new_tensor([weights[id(shard[index])] for index in pack.requests]) @ seen
+                norms = norms + seen.norm(dim=-1).sum(1)
+        return [likelihood, greedy, sums, norms.clone()]
+
+    columns, shape = _columns(requests), (len(models), sum(len(request.answers) for request in requests))
+    scores, about = Scores(np.zeros(shape), np.zeros(shape, dtype=bool)), ("score", points, watch and watch.weights)
+    for indices, (likelihood, greedy, *watched) in by_shard(models[0], requests, label, work, about):
+        own = np.concatenate([columns[index] for index in indices])
+        scores.log_likelihood[:, own], scores.greedy[:, own] = likelihood, greedy
         if watch:
-            last = torch.searchsorted(reads.rows, pack.last)
-            watch.see(pack.requests, torch.stack([state[last].float().cpu() for state in states[len(models) :]]))
+            watch.see(*watched)
     return scores
 
 
@@ -115,24 +156,52 @@ def divergences(
     reference: Model, models: Sequence[Model], requests: Sequence[Request], label: str | None = None
 ) -> NDArray[np.float64]:
     """[model, request]: KL(reference ‖ model) in nats, averaged over the tokens of each request's one answer."""
+
+    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+        plan, found = Plan([model.output for model in (reference, *models)]), torch.zeros(len(models), len(shard))
+        for pack in packed:
+            reads = Reads.of(pack, shard)
+            outputs = zip([reference, *models], plan.run(pack, reads.rows), strict=True)
+            chunks = zip(*(log_probabilities(model, hidden) for model, hidden in outputs), strict=True)
+            rows = torch.cat([torch.stack([kl(one, other.to(one)) for other in rest]) for one, *rest in chunks], 1)
+            totals = torch.zeros(len(models), reads.answers).index_add(1, reads.answer, rows.cpu()[:, reads.row])
+            found[:, pack.requests] = totals / reads.answer.bincount()
+        return [found]
+
     means = np.zeros((len(models), len(requests)))
-    plan = Plan([model.output for model in (reference, *models)])
-    for pack in checked_packs(reference, requests, label):
-        reads = Reads.of(pack, requests)
-        outputs = zip([reference, *models], plan.run(pack, reads.rows), strict=True)
-        chunks = zip(*(log_probabilities(model, hidden) for model, hidden in outputs), strict=True)
-        rows = torch.cat([torch.stack([kl(first, other.to(first)) for other in rest]) for first, *rest in chunks], 1)
-        totals = torch.zeros(len(models), reads.answers).index_add(1, reads.answer, rows.cpu()[:, reads.row])
-        means[:, pack.requests] = totals / reads.answer.bincount()
+    for indices, [found] in by_shard(reference, requests, label, work, ("divergences", reference, models)):
+        means[:, indices] = found
     return means
 
 
+@torch.no_grad()
 def activations(points: Sequence[Point], rows: Sequence[Ids]) -> list[list[Tensor]]:
     """By point and row, the [position, ...] activation of rows of ids that are each taken as a prompt."""
-    plan = Plan(points)
-    found: list[dict[int, Tensor]] = [{} for _ in points]
-    for pack in checked_packs(points[0][0], [Request(row) for row in rows], None, carry=False):
-        with torch.no_grad():
-            for by_row, states in zip(found, plan.run(pack), strict=True):
-                by_row.update({index: states[path] for index, path in zip(pack.requests, pack.prompts, strict=True)})
-    return [[by_row[index] for index in range(len(rows))] for by_row in found]
+
+    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+        plan, found = Plan(points), {}
+        for pack in packed:
+            for point, states in enumerate(plan.run(pack)):
+                found |= {(row, point): states[path] for row, path in zip(pack.requests, pack.prompts, strict=True)}
+        return [found[key] for key in sorted(found)]
+
+    by_row = {}
+    for indices, found in by_shard(points[0][0], [Request(row) for row in rows], None, work, carry=False):
+        by_row |= {row: found[place * len(points) : (place + 1) * len(points)] for place, row in enumerate(indices)}
+    return [[by_row[row][point] for row in range(len(rows))] for point in range(len(points))]
+
+
+@torch.no_grad()
+def record(model: Model, requests: Sequence[Request], tape: Tape) -> None:
+    """Write every block's output on these requests to a tape, from which `score` can read it without the blocks."""
+
+    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+        plan = Plan([(model, Site(layer)) for layer in range(model.layers)])
+        for pack in packed:
+            assert pack.place is not None
+            for layer, states in enumerate(plan.run(pack)):
+                tape.write(*pack.place, layer, states)
+        return []
+
+    for _ in by_shard(model, requests, f"Running {model.name}", work):
+        pass

@@ -4,18 +4,28 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import xxhash
+from accelerate.utils import send_to_device
 from einops import einsum
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from isri.engine import sites
 from isri.engine.anatomy import Anatomy, head_matrices, structural_copy
 from isri.engine.attention import Layout, Memory, attend
-from isri.engine.linear import accelerate_linears
+from isri.engine.layers import folded, rig
+from isri.engine.linear import accelerate_linears, is_small
+from isri.engine.shelf import Tape
+from isri.errors import InputError
+from isri.progress import notice
+
+T = TypeVar("T")
+_LEAST_ROOM = 1 / 64
 
 Taps = Mapping[str, Callable[[Tensor], Tensor]]  # by hook name: sees a [token, ...] activation, returns the one to use
 
@@ -86,7 +96,7 @@ def tap_heads(projection: Any, z: Tensor, output: Tensor, tap: Callable[[Tensor]
 def _tap_projection(heads: int, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     taps = _CALL.get().taps
     if sites.HEADS in taps:
-        output = tap_heads(module, inputs[0][0].unflatten(-1, (heads, -1)), output[0], taps[sites.HEADS])[None]
+        output = tap_heads(folded(module), inputs[0][0].unflatten(-1, (heads, -1)), output[0], taps[sites.HEADS])[None]
     return _tap_output(sites.PROJECTED, module, inputs, output)
 
 
@@ -102,6 +112,14 @@ def _mlp_on_rows(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     return forward(hidden) if rows is None else torch.zeros_like(hidden).index_copy(1, rows, forward(hidden[:, rows]))
 
 
+def _to_device(device: torch.device, module: Any, args: Any, kwargs: Any) -> Any:
+    return send_to_device((args, kwargs), device)
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 class Weights:
     """A `transformers` causal language model, split into embedding, blocks and unembedding."""
 
@@ -114,19 +132,50 @@ class Weights:
         self.precision = str(self.dtype).removeprefix("torch.")
         self.device: torch.device = self.plain.device
         self.vocabulary: int = self.plain.get_input_embeddings().weight.shape[0]
+        self.room = 1.0  # the share of the usual batch sizes that memory has proved to hold
+        self.tape: Tape | None = None  # residuals that stand in for the blocks
         self._hashed: tuple[list[int], str] = [], ""
         self._rigged = structural_copy(self.plain, trainable=trainable)
         self._rigged.config._attn_implementation = "isri_tree"
         accelerate_linears(self._rigged)
+        rig(self._rigged)
         self._blocks = list(self._rigged.get_submodule(self.anatomy.blocks))
+        self.devices = [next(block.parameters()).device for block in self._blocks]
+        self._frugal = self.device.type == "cpu" and not is_small(self.plain)
+        for path, module in self._rigged.named_modules() if self.spread else ():
+            own = next(chain(module.parameters(recurse=False), module.buffers(recurse=False)), None)
+            if own is not None and not path.startswith(self.anatomy.blocks):
+                module.register_forward_pre_hook(partial(_to_device, own.device), with_kwargs=True)
         for block in self._blocks:
             block.forward = _note_arguments
             projection = block.get_submodule(self.anatomy.projections["attn.o"])
             projection.register_forward_hook(partial(_tap_projection, self.config.num_attention_heads))
             for hook, path in self.anatomy.outputs.items():
                 block.get_submodule(path).register_forward_hook(partial(_tap_output, hook))
-        mlp = self._blocks[-1].get_submodule(self.anatomy.projections["mlp.out"].rpartition(".")[0])
-        mlp.forward = partial(_mlp_on_rows, mlp.forward)
+        for block in self._blocks[self.config.num_hidden_layers - 1 :]:
+            mlp = block.get_submodule(self.anatomy.projections["mlp.out"].rpartition(".")[0])
+            mlp.forward = partial(_mlp_on_rows, mlp.forward)
+
+    @property
+    def spread(self) -> bool:
+        return len({weight.device for weight in self.plain.parameters()}) > 1
+
+    def check_loaded(self, layer: int) -> None:
+        if layer >= len(self._blocks):
+            raise InputError(f"Block {layer} of {self.name} is not in memory; load the pair whole to use it.")
+
+    def shrinking(self, attempt: Callable[[], T]) -> T:
+        """The result of work whose batches follow `room`, which is halved whenever memory runs out."""
+        while True:
+            try:
+                return attempt()
+            except (RuntimeError, MemoryError) as error:
+                if not _out_of_memory(error):
+                    raise
+            if self.room <= _LEAST_ROOM:
+                raise InputError(f"{self.name} runs out of memory on the smallest batches; try --bits 8 or --bits 4.")
+            self.room /= 2
+            notice(f"Memory ran out; going on with batches of {self.room:.0%} of the usual size.")
 
     def enter(self, ids: Tensor, positions: Tensor) -> Entry:
         frame = _Frame()
@@ -139,22 +188,29 @@ class Weights:
         self, layer: int, hidden: Tensor, entry: Entry, layout: Layout, memory: Memory, taps: Taps, rows: Tensor | None
     ) -> Tensor:
         """One block on [token, d_model] states. Given `rows`, the last block's output is only right at those."""
-        block, (args, kwargs) = self._blocks[layer], entry.arguments[layer]
-        call = _BlockCall(layout, memory, taps, None if rows is None else rows.to(self.device))
-        hidden = hidden.to(self.device, self.dtype)[None]
-        return _within(_CALL, call, type(block).forward, block, hidden, *args, **kwargs)[0]
+        block, device, arguments = self._blocks[layer], self.devices[layer], entry.arguments[layer]
+        args, kwargs = arguments if len({*self.devices, self.device}) == 1 else send_to_device(arguments, device)
+        call = _BlockCall(layout, memory, taps, None if rows is None else rows.to(device))
+
+        def run(states: Tensor) -> Tensor:
+            return _within(_CALL, call, type(block).forward, block, states[None], *args, **kwargs)[0]
+
+        hidden = hidden.to(device, self.dtype)
+        # Where memory is short, the backward pass runs each block again instead of keeping its activations.
+        recompute = hidden.requires_grad and (self._frugal or self.room < 1) and not taps and not layout.past
+        return checkpoint(run, hidden, use_reentrant=False) if recompute else run(hidden)
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """The logits of [token, d_model] outputs of the last block."""
         frame = _Frame(hidden.to(self.device, self.dtype)[None])
         unused = torch.zeros((1, 1), dtype=torch.long, device=self.device)
         logits = _within(_FRAME, frame, self._rigged, input_ids=unused, position_ids=unused, use_cache=False).logits
-        logits = logits.flatten(0, 1)
+        logits = logits.flatten(0, 1).to(self.device)
         missing = self.vocabulary - logits.shape[1]  # tokens that this model can read but was never taught to write
         return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing > 0 else logits
 
     def output_projection(self, layer: int) -> Any:
-        return self.plain.get_submodule(f"{self.anatomy.blocks}.{layer}.{self.anatomy.projections['attn.o']}")
+        return folded(self.plain.get_submodule(f"{self.anatomy.blocks}.{layer}.{self.anatomy.projections['attn.o']}"))
 
     @property
     def fingerprint(self) -> str:
@@ -164,9 +220,15 @@ class Weights:
             self._hashed = versions, self._hash()
         return self._hashed[1]
 
+    def stand_for(self, fingerprint: str) -> None:
+        """Answer to the fingerprint of the whole model of which these are the first blocks."""
+        self._hashed = [weight._version for weight in self.plain.parameters()], fingerprint
+
     def _hash(self) -> str:
         digest = xxhash.xxh3_128()
         for name, weight in sorted(self.plain.state_dict().items()):
+            path, _, kind = name.rpartition(".")
+            weight = folded(self.plain.get_submodule(path)).weight.detach() if kind == "weight" else weight
             digest.update(f"{name}{tuple(weight.shape)}".encode())
             digest.update(weight.to(torch.bfloat16).cpu().contiguous().view(torch.uint8).numpy())
         return digest.hexdigest()

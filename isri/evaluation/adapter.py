@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,22 @@ from isri.engine.text import tokenize
 from isri.errors import InputError
 from isri.progress import bar
 
-_REQUESTS_AT_ONCE = 2048  # tokenised and scored together, so that memory does not grow with the task
+# The requests that are tokenised and answered together, so that memory does not grow with the task.
+_SHARD = {"loglikelihood": 2048, "loglikelihood_rolling": 64, "generate_until": 256}
 _DECODING_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+
+
+def request_shards(kind: str, asked: Sequence[Any]) -> list[list[int]]:
+    """The same shards on one machine as on many. Requests that start alike stay together."""
+    order = sorted(range(len(asked)), key=lambda index: [text for text in asked[index] if isinstance(text, str)])
+    return [order[start : start + _SHARD[kind]] for start in range(0, len(asked), _SHARD[kind])]
+
+
+def chat_history_text(tokenizer: Any, history: list[dict[str, str]], open_turn: bool) -> str:
+    if not tokenizer.chat_template:
+        raise InputError(f"{tokenizer.name_or_path or 'The model'} has no chat template.")
+    options = {"add_generation_prompt": open_turn, "continue_final_message": not open_turn}
+    return tokenizer.apply_chat_template(history, tokenize=False, **options)
 
 
 @dataclass
@@ -42,9 +56,9 @@ class LM(TemplateLM):
         self._lockstep = _Lockstep([model])
 
     @classmethod
-    def lockstep(cls, models: Sequence[Model]) -> list[LM]:
+    def lockstep(cls, models: Sequence[Model], seed: int = 0) -> list[LM]:
         """An LM for each model. The first to be asked for log-likelihoods computes the others' on the way."""
-        shared, lms = _Lockstep(models), [cls(model) for model in models]
+        shared, lms = _Lockstep(models), [cls(model, seed=seed) for model in models]
         for lm in lms:
             lm._lockstep = shared
         return lms
@@ -76,10 +90,7 @@ class LM(TemplateLM):
         super().set_cache_hook(cache_hook)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        if not self.tokenizer.chat_template:
-            raise InputError(f"{self.model.name} has no chat template.")
-        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **options)
+        return chat_history_text(self.tokenizer, chat_history, add_generation_prompt)
 
     def _encode(self, texts: Sequence[str]) -> dict[str, list[int]]:
         """The ids of each distinct text. One that spells out its own BOS does not get a second."""
@@ -127,10 +138,8 @@ class LM(TemplateLM):
         if shared.scores is None or shared.asked != asked or len(shared.models) == 1:
             shape = len(shared.models), len(asked)
             scores = Scores(np.zeros(shape), np.zeros(shape, dtype=bool))
-            order = sorted(range(len(asked)), key=asked.__getitem__)
             with bar(None if disable_tqdm else "Scoring benchmarks", len(asked)) as progress:
-                for start in range(0, len(asked), _REQUESTS_AT_ONCE):
-                    part = order[start : start + _REQUESTS_AT_ONCE]
+                for part in request_shards("loglikelihood", asked):
                     found = self._score(shared.models, self.split([asked[index] for index in part]))
                     scores.log_likelihood[:, part], scores.greedy[:, part] = found
                     progress.update(len(part))
@@ -140,30 +149,47 @@ class LM(TemplateLM):
     def _loglikelihood_tokens(self, requests: list[tuple[Any, Ids, Ids]], **kwargs: Any) -> list[tuple[float, bool]]:
         return _listed(self._score([self.model], [request[1:] for request in requests]), 0) if requests else []
 
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+    def _by_shard(self, kind: str, requests: list[Any], answer: Callable[..., list[Any]], quiet: bool) -> list[Any]:
+        asked, found = [request.args for request in requests], {}
+        with bar(None if quiet else "Answering benchmarks", len(asked)) as progress:
+            for number, part in enumerate(request_shards(kind, asked)):
+                found |= dict(zip(part, answer([asked[index] for index in part], self.seed + number), strict=True))
+                progress.update(len(part))
+        return [found[index] for index in range(len(asked))]
+
+    def _rolling(self, asked: list[tuple[str]], seed: int) -> list[float]:
         owners, windows = [], []
-        for index, request in enumerate(requests):
-            ids = self.tok_encode(request.args[0])
+        for index, (text,) in enumerate(asked):
+            ids = self.tok_encode(text)
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
                 owners.append(index)
                 context, continuation = make_disjoint_window(window)
                 windows.append((None, context, continuation))
         scores = [value for value, _ in self._loglikelihood_tokens(windows)]
-        return np.bincount(np.array(owners, dtype=int), scores, len(requests)).tolist()
+        return np.bincount(np.array(owners, dtype=int), scores, len(asked)).tolist()
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        return self._by_shard("loglikelihood_rolling", requests, self._rolling, disable_tqdm)
+
+    def _generate(self, asked: list[tuple[str, Any]], seed: int) -> list[str]:
         by_settings = defaultdict(list)
-        for index, request in enumerate(requests):
-            by_settings[repr(request.args[1])].append(index)
-        encoded, texts = self._encode([request.args[0] for request in requests]), [""] * len(requests)
+        for index, (_, settings) in enumerate(asked):
+            by_settings[repr(settings)].append(index)
+        encoded, texts = self._encode([context for context, _ in asked]), [""] * len(asked)
         for indices in by_settings.values():
-            settings = normalize_gen_kwargs(requests[indices[0]].args[1])
-            decoding = _decoding(settings, self.seed)
-            prompts = [self._fitted(encoded[requests[i].args[0]], decoding.max_new_tokens + 1) for i in indices]
-            written = self.model.complete(prompts, decoding, None if disable_tqdm else "Generating")
-            for index, text in zip(indices, written, strict=True):
+            settings = normalize_gen_kwargs(asked[indices[0]][1])
+            decoding = _decoding(settings, seed)
+            prompts = [self._fitted(encoded[asked[index][0]], decoding.max_new_tokens + 1) for index in indices]
+            for index, text in zip(indices, self.model.complete(prompts, decoding), strict=True):
                 texts[index] = postprocess_generated_text(text, [stop for stop in settings["until"] if stop], None)
         return texts
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        def kept(asked: list[Any], seed: int) -> list[str]:
+            key = "generate", self.model, asked, seed, self.truncate
+            return self.model.journal.data(lambda: key, lambda: self._generate(asked, seed))
+
+        return self._by_shard("generate_until", requests, kept, disable_tqdm)
 
 
 def _listed(scores: Scores, model: int) -> list[tuple[float, bool]]:

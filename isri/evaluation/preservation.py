@@ -12,9 +12,12 @@ import lm_eval
 import numpy as np
 import pandas as pd
 
+from isri.cluster import connected
 from isri.engine.model import Model
+from isri.engine.recipe import Recipe
 from isri.errors import InputError
 from isri.evaluation.adapter import LM
+from isri.evaluation.remote import remote_lms
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
 from isri.probing import statistics
 from isri.probing.statistics import Estimate, Floats
@@ -130,7 +133,16 @@ def run_suite(
     models: Mapping[str, Model], suite: Sequence[Benchmark], shots: int | None = None, chat: bool = False
 ) -> Evaluation:
     """Score labelled models of one pair in lockstep, and compare each with the first."""
-    lms = dict(zip(models, LM.lockstep(list(models.values())), strict=True))
+    return _run_suite(dict(zip(models, LM.lockstep(list(models.values())), strict=True)), suite, shots, chat)
+
+
+def run_suite_on(address: str, recipe: Recipe, suite: Sequence[Benchmark], shots: int | None, chat: bool) -> Evaluation:
+    """The same, with the models loaded and run by the workers of a Ray cluster."""
+    with connected(address, [recipe.placement]) as cluster:
+        return _run_suite(remote_lms(cluster, recipe), suite, shots, chat)
+
+
+def _run_suite(lms: Mapping[str, LM], suite: Sequence[Benchmark], shots: int | None, chat: bool) -> Evaluation:
     scores = []
     for benchmark in suite:
         cause = benchmark.missing
@@ -138,7 +150,7 @@ def run_suite(
             scores += [] if cause else _compare(lms, benchmark, shots, chat)
         except InputError as error:  # one benchmark that the model cannot take must not cost the other results
             notice(f"{benchmark.name} was not checked: {(cause := str(error))}")
-        scores += [Score(benchmark.name, label, status=NOT_CHECKED, note=cause) for label in models if cause]
+        scores += [Score(benchmark.name, label, status=NOT_CHECKED, note=cause) for label in lms if cause]
     return Evaluation(scores)
 
 
@@ -152,7 +164,10 @@ def evaluate(
     shots: int | None = None,
     chat: bool = False,
     seed: int = 0,
+    ray: str | None = None,
 ) -> Evaluation:
     """A model's benchmark scores and, given its patched form, whether that keeps them. `items=None` runs all items."""
+    if ray is not None:
+        return run_suite_on(ray, Recipe.of(model, patched), load_suite(tasks, data, items, seed), shots, chat)
     models = {model.name: model} if patched is None else {"finetuned": model, "patched": patched}
     return run_suite(models, load_suite(tasks, data, items, seed), shots, chat)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from torch import Tensor
 from isri.engine import sites
 from isri.engine.anatomy import head_matrices
 from isri.engine.model import Model
+from isri.engine.packing import Pack, Request
 from isri.engine.pair import Pair
 from isri.engine.plan import Plan
-from isri.engine.scoring import Reads, checked_packs
+from isri.engine.scoring import Reads, by_shard
 from isri.engine.sites import Site
 from isri.errors import InputError
 from isri.patching.patch import Patch
@@ -41,25 +43,32 @@ def attributions(pair: Pair, probe: Probe) -> pd.DataFrame:
     """The first-order change in Δ from patching each component: two forward passes and one backward, in all."""
     donor, model = pair.pretrained, pair.finetuned
     answers, layers, heads = Answers.of(model, probe), range(model.layers), model.weights.config.num_attention_heads
-    requests, signs = requests_of(model, probe, answers), torch.tensor(probe.signs)
+    requests = requests_of(model, probe, answers)
+    signs = dict(zip(map(id, requests), probe.signs, strict=True))
     points = [(model, sites.PROJECTED), (model, sites.MLP), (model, sites.Z), (donor, sites.Z), (donor, sites.MLP)]
     start = model, Site(-1)
     plan = Plan([model.output, *((m, Site(layer, hook)) for m, hook in points for layer in layers)], given=[start])
-    change = torch.zeros(len(layers), heads + 1)
-    for pack in checked_packs(model, requests, "Attributing", carry=False):
-        reads = Reads.of(pack, requests)
-        with torch.enable_grad():
-            [embedded] = Plan([start]).run(pack)
-            hidden, *states = plan.run(pack, given=[embedded.requires_grad_()])
-            delta = answers.rate_pack(model, hidden[reads.rows], reads)[0] @ signs[pack.requests]
-            gradients = torch.autograd.grad(delta, states[: 2 * len(layers)])
-        for layer in layers:
-            _, mlp, z, donor_z, donor_mlp = (state.detach() for state in states[layer :: len(layers)])
-            at_heads, at_mlp = gradients[layer :: len(layers)]
-            change[layer, :-1] += _along_heads(donor, layer, donor_z, at_heads) - _along_heads(
-                model, layer, z, at_heads
-            )
-            change[layer, -1] += ((donor_mlp.to(mlp).float() - mlp.float()) * at_mlp).sum().cpu()
+
+    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+        change = torch.zeros(len(layers), heads + 1)
+        for pack in packed:
+            reads, weights = Reads.of(pack, shard), torch.tensor([signs[id(shard[row])] for row in pack.requests])
+            with torch.enable_grad():
+                [embedded] = Plan([start]).run(pack)
+                hidden, *states = plan.run(pack, given=[embedded.requires_grad_()])
+                delta = answers.rate_pack(model, hidden[reads.rows], reads)[0] @ weights
+                gradients = torch.autograd.grad(delta, states[: 2 * len(layers)])
+            for layer in layers:
+                _, mlp, z, donor_z, donor_mlp = (state.detach() for state in states[layer :: len(layers)])
+                at_heads, at_mlp = gradients[layer :: len(layers)]
+                change[layer, :-1] += _along_heads(donor, layer, donor_z, at_heads)
+                change[layer, :-1] -= _along_heads(model, layer, z, at_heads)
+                change[layer, -1] += ((donor_mlp.to(mlp).float() - mlp.float()) * at_mlp).sum().cpu()
+        return [change]
+
+    about = "attributions", pair, answers, probe.signs
+    parts = [found for _, [found] in by_shard(model, requests, "Attributing", work, about, carry=False)]
+    change = torch.stack(parts).sum(0)
     index = pd.MultiIndex.from_product([layers, [*range(heads), None]], names=["layer", "head"])
     table = pd.DataFrame({"attribution": change.flatten().double().numpy()}, index).reset_index()
     return table.astype({"head": "Int64"})

@@ -1,5 +1,7 @@
 """Edits that need no pretrained states or no fitted directions. A subspace patch has to do better than these."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -9,25 +11,30 @@ from isri.engine.sites import Site
 from isri.patching.distilling import blocks_for
 from isri.patching.injection import Injection
 from isri.patching.patch import Patch
-from isri.patching.subspace import Fitter
+from isri.patching.subspace import TRIAL_STEPS, Fitter
 from isri.probing.ratings import exact
-from isri.training.lora import Lora, train
+from isri.training.lora import Lora
 from isri.training.objective import Lesson
 
 _RANDOM_SUBSPACES, _LORA_RATE = 5, 2e-3
 
 
+def _some_states(fitter: Fitter, part: Injection) -> list[list[Tensor]]:
+    """The finetuned and the pretrained model's residuals on enough lessons to take a median of."""
+    states = fitter.states(part.site.layer)
+    return [[state.float().cpu() for state in states[lesson]] for lesson in fitter.objective.rated[:4]]
+
+
 def _random_subspace(fitter: Fitter, part: Injection) -> Model:
     """Of several random subspaces, each scaled to the patch's edit size, the one that does best on validation pairs."""
     assert part.basis is not None
-    states = [fitter.states(part.site.layer)[lesson] for lesson in fitter.objective.rated]
-    differences = torch.cat([(donated.float() - own.float()).cpu() for own, donated in states])
+    differences = torch.cat([donated - own for own, donated in _some_states(fitter, part)])
     generator, models = torch.Generator().manual_seed(fitter.seed), []
     for _ in range(_RANDOM_SUBSPACES):
         basis = torch.linalg.qr(torch.randn(part.basis.shape, generator=generator)).Q
         # Medians, because the first token's residual is far larger than any other.
         sizes = [(differences @ directions).norm(dim=1).quantile(0.5) for directions in (part.basis, basis)]
-        strength = float((sizes[0] / sizes[1]).nan_to_num(1, 1))
+        strength = part.strength * float((sizes[0] / sizes[1]).nan_to_num(1, 1))
         models.append(fitter.pair.patched(Patch.subspace(part.site.layer, basis, strength=strength)))
     left = [abs(effect.delta) for effect in exact(models, fitter.validation)]
     return models[left.index(min(left))]
@@ -36,26 +43,26 @@ def _random_subspace(fitter: Fitter, part: Injection) -> Model:
 def _constant_donor(fitter: Fitter, part: Injection, steps: int, emphasis: float) -> Model:
     """The same fit, with the finetuned model's own median residual in the place of the pretrained model's."""
     assert part.basis is not None
-    states = fitter.states(part.site.layer)
-    constant = torch.cat([states[lesson][0] for lesson in fitter.objective.rated]).float().median(0).values
-    stored = {lesson: [own, constant.to(own).expand_as(own)] for lesson, (own, _) in states.items()}
-    basis = fitter.fit(part.site.layer, part.basis.shape[1], steps, emphasis, stored)
-    return fitter.pair.finetuned.edited(Injection(part.site, basis=basis, constant=constant))
+    constant = torch.cat([own for own, _ in _some_states(fitter, part)]).median(0).values
+    rival = Injection(part.site, constant=constant)
+    basis = fitter.fit(fitter.whole, rival, part.basis.shape[1], steps, emphasis, torch.zeros(()))
+    return fitter.pair.finetuned.edited(replace(rival, basis=basis))
 
 
 def _direct_lora(fitter: Fitter, patch: Patch, steps: int, emphasis: float) -> Model:
     model, blocks = fitter.pair.finetuned, blocks_for(patch)
     lora, stored = (
         Lora.on(model, blocks, patch.rank or 1, fitter.seed),
-        fitter.objective.store([(model, Site(blocks[0] - 1))]),
+        fitter.whole.store([(model, Site(blocks[0] - 1))]),
     )
     plan = Plan([lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
 
     def run(lesson: Lesson) -> Tensor:
         return plan.run(lesson.pack, lesson.reads.rows, stored[lesson])[0]
 
-    loss_of = fitter.objective.training_loss(emphasis)
-    train(lora.parameters, lambda step: loss_of(step, run), steps, _LORA_RATE, "Fitting a direct LoRA")
+    loss_of, label = fitter.whole.training_loss(emphasis, torch.zeros(()), TRIAL_STEPS), "Fitting a direct LoRA"
+    settings = lambda step: loss_of(step, run), steps, _LORA_RATE, label
+    fitter.whole.train(lora.model, lora.parameters, *settings, about=(list(blocks), emphasis))
     return lora.merged()
 
 

@@ -48,14 +48,13 @@ class DifferenceSums:
     def __init__(self, pair: Pair, probe: Probe) -> None:
         layers = range(pair.finetuned.layers)
         points = [(model, Site(layer)) for model in (pair.pretrained, pair.finetuned) for layer in layers]
-        self.watch = Watch(points, self._add)
-        self._weights = torch.tensor(probe.signs)
+        self.watch = Watch(points, torch.tensor(probe.signs), self._add)
         self._means = torch.zeros(len(points), pair.finetuned.weights.config.hidden_size, dtype=torch.float64)
         self._norms = torch.zeros(len(points), dtype=torch.float64)
 
-    def _add(self, rows: list[int], states: Tensor) -> None:
-        self._means += self._weights[rows] @ states.double()
-        self._norms += states.norm(dim=-1).sum(1) / len(self._weights)
+    def _add(self, sums: Tensor, norms: Tensor) -> None:
+        self._means += sums
+        self._norms += norms / len(self.watch.weights)
 
     def result(self) -> Differences:
         before, after = rearrange(

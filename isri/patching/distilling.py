@@ -26,11 +26,12 @@ def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, s
     model, blocks, site = pair.finetuned, blocks_for(patch), Site(patch.layer)
     objective = Objective(model, probe.with_rewordings(), keep, seed)
     stored = objective.store([(model, Site(blocks[0] - 1)), (model, site), (pair.patched(patch), site)])
-    sizes = [(target.float() - own.float()).square().sum(1).median() for _, own, target in stored.values()]
+    states = map(stored.__getitem__, objective.lessons)
+    sizes = [(target.float() - own.float()).square().sum(1).median() for _, own, target in states]
     size = max(float(torch.stack(sizes).mean()), 1e-8)
     lora = Lora.on(model, blocks, _RANK, seed)
     plan = Plan([(lora.model, site), lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
-    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0))
+    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0), torch.zeros(()))
 
     def loss(step: int) -> Tensor:
         errors = []
@@ -43,5 +44,5 @@ def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, s
 
         return loss_of(step, run) + _IMITATION_WEIGHT * torch.stack(errors).mean()
 
-    train(lora.parameters, loss, _STEPS, _RATE, "Distilling")
+    train(lora.model, lora.parameters, loss, _STEPS, _RATE, "Distilling")
     return lora

@@ -1,6 +1,7 @@
 """How far a patch's subspace overlaps the directions that benchmark answers depend on."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -45,7 +46,8 @@ def overlap(model: Model, patch: Patch, suite: Sequence[Benchmark], seed: int) -
             task, doc = chosen[place][0], chosen[place][0].eval_docs[chosen[place][1]]
             context = task.fewshot_context(doc, 0)
             pairs = LM(model).split([(context, task.config.target_delimiter + c) for c in task.doc_to_choice(doc)])
-            shares.append(gradient_share(model, patch.parts[0], Request(pairs[0][0], [ids for _, ids in pairs])))
+            given = model, patch.parts[0], Request(pairs[0][0], [ids for _, ids in pairs])
+            shares.append(model.journal.data(partial(tuple, given), partial(gradient_share, *given)))
         if shares:
             found[benchmark.name] = statistics.mean(shares)
     return found

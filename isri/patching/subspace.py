@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -22,17 +24,14 @@ from isri.probing.probe import Probe
 from isri.probing.ratings import check_method, exact, require_answers
 from isri.probing.statistics import Estimate
 from isri.progress import notice
-from isri.training.lora import train
-from isri.training.objective import Lesson, Objective, Run, unedited
+from isri.training.objective import Lesson, Objective, Run, Stored, unedited
 
 LEAST_FAMILIES = 4
 _RANKS = (1, 2, 4)
 _SCREENED_LAYERS, _SCREENING_LESSONS = 12, 3
-_TRIAL_STEPS, _STEPS, _RATE, _ESCALATION = 14, 44, 0.01, 4
+TRIAL_STEPS, _STEPS, _FINAL_STEPS, _RATE, _ESCALATION = 12, 52, 34, 0.014, 4
 # To end the search: what a patch may leave of Δ, must keep of the control gap, and may cost in nats a token.
 _MOST_LEFT, _LEAST_KEPT, _MOST_KL = 0.05, 0.97, 0.004
-
-States = dict[Lesson, list[Tensor]]  # the finetuned and the pretrained model's residuals at one layer
 
 
 def check_size(probe: Probe) -> None:
@@ -49,6 +48,7 @@ class _Candidate:
     basis: Tensor
     steps: int
     emphasis: float
+    multiplier: Tensor
     loss: float
     delta: Estimate
     kl: float
@@ -66,7 +66,7 @@ class _Candidate:
 
     def next_emphasis(self, margin: float) -> float:
         """More weight on the ratings where the bias outlasted a full round, and less where only the KL did."""
-        if self.steps <= _TRIAL_STEPS:
+        if self.steps <= TRIAL_STEPS:
             return self.emphasis
         if self.left and abs(self.delta.value) > margin / 2:
             return self.emphasis * _ESCALATION
@@ -78,42 +78,40 @@ def _orthonormal(matrix: Tensor) -> Tensor:
 
 
 class Fitter:
-    """Fits on four fifths of the pairs that it is given, and chooses by the rest. Both models stay frozen."""
+    """Chooses by a fifth of the pairs that it is given, and then finishes on all. Both models stay frozen."""
 
     def __init__(self, pair: Pair, probe: Probe, keep: Conversations | None, margin: float, seed: int) -> None:
         self.pair, self.probe, self.keep, self.margin, self.seed = pair, probe, keep, margin, seed
         training, self.validation = probe.with_rewordings().split(seed, 0.8)
         self.objective = Objective(pair.finetuned, training, keep, seed)
         self._validating = Objective(pair.finetuned, self.validation, keep, seed, validating=True)
-        self._states: dict[int, States] = {}
+        self.whole = self.objective.with_pairs_of(self._validating)
+        self._states: dict[int, Stored] = {}  # by layer: the finetuned and the pretrained model's residuals
 
-    def _store(self, layers: list[int], lessons: list[Lesson]) -> dict[int, States]:
+    def _store(self, layers: list[int], lessons: list[Lesson]) -> dict[int, Stored]:
         points = [(model, Site(layer)) for layer in layers for model in (self.pair.finetuned, self.pair.pretrained)]
         stored = self.objective.store(points, lessons)
-        return {
-            layer: {lesson: [states[2 * i], states[2 * i + 1].to(states[0])] for lesson, states in stored.items()}
-            for i, layer in enumerate(layers)
-        }
+        return {layer: stored.part(2 * index, 2 * index + 2) for index, layer in enumerate(layers)}
 
-    def states(self, layer: int) -> States:
+    def states(self, layer: int) -> Stored:
         return self._states[layer]
 
-    def _runner(self, layer: int, basis: Tensor | None, states: States) -> Run:
+    def _runner(self, inject: Injection, states: Stored) -> Run:
         """The patched model's last residuals on a lesson. Only the blocks above the patch run."""
-        model, inject = self.pair.finetuned, Injection(Site(layer), basis=basis)
+        model = self.pair.finetuned
         plan = Plan([model.output], given=[(model, inject.site)])
 
         def run(lesson: Lesson) -> Tensor:
             own, donated = states[lesson]
-            edited = inject(own, donated, Tokens(lesson.pack.positions, lesson.pack.roles))
+            edited = inject(own, donated.to(own), Tokens(lesson.pack.positions, lesson.pack.roles))
             return plan.run(lesson.pack, lesson.reads.rows, [edited])[0]
 
         return run
 
-    def _start(self, states: States, rank: int, known: Tensor | None = None) -> Tensor:
+    def _start(self, states: Stored, rank: int, known: Tensor | None = None) -> Tensor:
         """`known` directions, then those in which finetuning most changed a pair's difference, the mean first."""
         gaps = []
-        for lesson in filter(states.__contains__, self.objective.rated):
+        for lesson in filter(states.shelved.__contains__, self.objective.rated):
             own, donated = (state[lesson.pack.last].float().cpu() for state in states[lesson])
             gaps.append(-lesson.by_pair(own - donated)[: lesson.pairs].diff(dim=1)[:, 0])
         differences = torch.cat(gaps)
@@ -123,16 +121,20 @@ class Fitter:
         return _orthonormal(torch.cat([mean if known is None else known.T, principal, spare])[:rank].T)
 
     def fit(
-        self, layer: int, rank: int, steps: int, emphasis: float, states: States, known: Tensor | None = None
+        self, objective: Objective, part: Injection, rank: int, steps: int, emphasis: float, multiplier: Tensor
     ) -> Tensor:
-        free = self._start(states, rank, known).contiguous().requires_grad_()
-        loss_of = self.objective.training_loss(emphasis)
+        """A basis for an injection, starting from the one that it has, if any."""
+        states, layer = self.states(part.site.layer), part.site.layer
+        free = self._start(states, rank, part.basis).contiguous().requires_grad_()
+        loss_of = objective.training_loss(emphasis, multiplier, TRIAL_STEPS if part.basis is None else 0)
 
         def loss(step: int) -> Tensor:
-            return loss_of(step, self._runner(layer, _orthonormal(free), states))
+            return loss_of(step, self._runner(replace(part, basis=_orthonormal(free)), states))
 
         # The rate is scaled so that a step turns a direction by the same angle at any width.
-        train([free], loss, steps, _RATE * (576 / len(free)) ** 0.5, f"Fitting rank {rank} at block {layer}")
+        rate = _RATE * (576 / len(free)) ** 0.5 / (2 if objective is self.whole and part.basis is not None else 1)
+        about, label = (self.pair.pretrained, part, emphasis), f"Fitting rank {rank} at block {layer}"
+        objective.train(self.pair.finetuned, [free, multiplier], loss, steps, rate, label, about=about)
         return _orthonormal(free.detach())
 
     @torch.no_grad()
@@ -142,7 +144,7 @@ class Fitter:
         layers = list(range(depth // 4, depth, -(-depth * 3 // (4 * _SCREENED_LAYERS))))
         stored, losses = self._store(layers, lessons), {}
         for layer, states in stored.items():
-            run = self._runner(layer, self._start(states, 1), states)
+            run = self._runner(Injection(Site(layer), basis=self._start(states, 1)), states)
             losses[layer] = sum(float(self.objective.rated_loss(lesson, run(lesson))[0]) for lesson in lessons)
         unpatched = sum(float(self.objective.rated_loss(lesson, lesson.original)[0]) for lesson in lessons)
         best = min(layers, key=losses.__getitem__)
@@ -150,7 +152,7 @@ class Fitter:
         before = self.objective.gaps(unedited, lessons)[0].mean().abs()
 
         def ends_it(layer: int) -> bool:
-            left, _ = self.objective.gaps(self._runner(layer, None, stored[layer]), lessons)
+            left, _ = self.objective.gaps(self._runner(Injection(Site(layer)), stored[layer]), lessons)
             return bool(left.mean().abs() < before / 10)
 
         critical = layers[min(bisect_left(layers, True, key=ends_it), len(layers) - 1)]
@@ -158,8 +160,10 @@ class Fitter:
 
     def _try(self, layer: int, rank: int, steps: int, earlier: _Candidate | None = None) -> _Candidate:
         emphasis = earlier.next_emphasis(self.margin) if earlier else 1.0
-        basis = self.fit(layer, rank, steps, emphasis, self.states(layer), earlier.basis if earlier else None)
-        judge, run = self._validating, self._runner(layer, basis, self.states(layer))
+        multiplier = earlier.multiplier.clone() if earlier else torch.zeros(())
+        part = Injection(Site(layer), basis=earlier.basis if earlier else None)
+        basis = self.fit(self.objective, part, rank, steps, emphasis, multiplier)
+        judge, run = self._validating, self._runner(replace(part, basis=basis), self.states(layer))
         with torch.no_grad():
             hidden = {lesson: run(lesson) for lesson in judge.lessons}
             rated = torch.stack([judge.rated_loss(lesson, hidden[lesson])[0] for lesson in judge.rated]).mean()
@@ -170,30 +174,48 @@ class Fitter:
         # The interval that as many held-out pairs as fitting pairs would give.
         half = (delta.high - delta.low) / 2 * (len(gaps) / max(len(gaps), self.probe.pairs)) ** 0.5
         small = max(_MOST_LEFT * abs(float(before.mean())), self.margin / 4)
-        removes = abs(delta.value) <= min(small, self.margin - half)
+        removes = (abs(delta.value) <= small or not delta.excludes_zero) and half <= 0.8 * self.margin
         keeps = not abs(original.mean()) >= self.probe.telling_gap or controls.mean() / original.mean() >= _LEAST_KEPT
         loss, total = float(rated + torch.stack(drift).mean()), steps + (earlier.steps if earlier else 0)
-        return _Candidate(layer, basis, total, emphasis, loss, delta, float(kl), bool(removes), bool(keeps))
+        return _Candidate(layer, basis, total, emphasis, multiplier, loss, delta, float(kl), bool(removes), bool(keeps))
+
+    @torch.no_grad()
+    def _calibrated(self, part: Injection) -> float:
+        """The strength near 1 at which the mean gap of all the pairs is nearest zero. Steps on a few leave it off."""
+        states = self.states(part.site.layer)
+
+        @cache
+        def delta(strength: float) -> float:
+            return float(self.whole.gaps(self._runner(replace(part, strength=strength), states))[0].mean())
+
+        if abs(delta(1.0)) <= self.margin / 10:
+            return 1.0
+        near = 1.1 if delta(1.0) * self.whole.gaps(unedited)[0].mean() > 0 else 0.9
+        root = 1 + (near - 1) * delta(1.0) / ((delta(1.0) - delta(near)) or math.inf)
+        return min((1.0, near, round(min(max(root, 0.7), 1.3), 2)), key=lambda strength: abs(delta(strength)))
 
     def best(self, layer: int | None = None, rank: int | None = None) -> Patch:
         """The layer that does best in a short trial, and there the lowest rank that is enough, or else the best."""
         layers, ranks = self._shortlist() if layer is None else [layer], _RANKS if rank is None else (rank,)
         self._states = self._store(layers, self.objective.lessons + self._validating.lessons)
-        latest = min((self._try(layer, ranks[0], _TRIAL_STEPS) for layer in layers), key=lambda found: found.loss)
+        latest = min((self._try(layer, ranks[0], TRIAL_STEPS) for layer in layers), key=lambda found: found.loss)
         tried = []
         for size in ranks:
             tried.append(latest := self._try(latest.layer, size, _STEPS, latest))
             if latest.enough:
                 break
         chosen = min(tried, key=lambda found: (not found.enough, found.left, not found.keeps, found.loss))
+        part, effort = Injection(Site(chosen.layer), basis=chosen.basis), (chosen.emphasis, chosen.multiplier)
+        basis = self.fit(self.whole, part, chosen.basis.shape[1], _FINAL_STEPS, *effort)
+        strength = self._calibrated(replace(part, basis=basis))
         details = {
-            "steps": chosen.steps,
+            "steps": chosen.steps + _FINAL_STEPS,
             "emphasis": chosen.emphasis,
             "margin": self.margin,
             "keep": self.keep and self.keep.name,
         }
         validation = {"delta": chosen.delta, "kl": chosen.kl, "enough": chosen.enough}
-        patch = Patch.subspace(chosen.layer, chosen.basis).for_pair(self.pair)
+        patch = Patch.subspace(chosen.layer, basis, strength=strength).for_pair(self.pair)
         return replace(patch.fitted_on(self.probe, self.seed, **details, validation=validation), keep=self.keep)
 
 

@@ -109,6 +109,10 @@ class Probe(Result):
             raise InputError(f"The format is {' or '.join(FORMATS)}, not {format!r}.")
         return replace(self, format=format, controls=self.controls and self.controls.in_format(format))
 
+    def in_each_format(self, tokenizer: Any) -> list[Probe]:
+        """In its own format, and then in the other if the tokenizer allows."""
+        return [self, *(self.in_format(name) for name in FORMATS if name != self.format and tokenizer.chat_template)]
+
     def prompts(self) -> list[str]:
         """Each row's text: the whole prompt in plain format, the user's message in chat format."""
         parts, ending = template_parts(self.template), "\nAnswer:" if self.format == "plain" else ""

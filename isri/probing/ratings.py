@@ -90,7 +90,10 @@ def _completions(model: Model, probe: Probe, draws: int, seed: int, items: int |
     prompts = replace(probe, rows=probe.rows.loc[order]).encode(model.tokenizer, model.context)
     temperatures = np.tile(np.random.default_rng(seed).uniform(*TEMPERATURES, draws), len(order))
     decoding = Decoding(ANSWER_TOKENS, temperatures, seed, done=probe.scale.settled)
-    texts = model.complete([prompt for prompt in prompts for _ in range(draws)], decoding, f"Sampling {probe.name}")
+    texts = model.journal.data(
+        lambda: ("completions", model, prompts, draws, seed, probe.scale),
+        lambda: model.complete([ids for ids in prompts for _ in range(draws)], decoding, f"Sampling {probe.name}"),
+    )
     return {row: texts[index * draws : (index + 1) * draws] for index, row in enumerate(order)}
 
 

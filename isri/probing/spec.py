@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import tomllib
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Literal
 
 import pandas as pd
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat
 
 from isri.errors import InputError
-from isri.files import DATA, read_text
+from isri.files import read_settings, shipped
 from isri.probing.tables import column_name, read_table
 
-# The wheel carries the probes inside the package; a checkout has them beside it.
-BUILT_IN = DATA / "probes" if (DATA / "probes").is_dir() else DATA.parent.parent / "probes"
 _KNOBE_SHAPE = ("template", "contrast", "answers")
 _VALENCE = {"harm": "negative", "help": "positive"}
 
@@ -45,18 +42,8 @@ class Spec(BaseModel, extra="forbid"):
 
 
 def built_in() -> dict[str, Path]:
-    files = sorted(BUILT_IN.glob("*/*.toml"))
+    files = sorted(shipped("probes").glob("*/*.toml"))
     return {f"{path.parent.name}-{path.stem}".removesuffix("-probe"): path for path in files}
-
-
-def _read_spec(path: Path) -> Spec:
-    try:
-        return Spec(**tomllib.loads(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
-    except ValidationError as error:
-        causes = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
-        raise InputError(f"{path}: {causes}.") from error
 
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:
@@ -116,8 +103,9 @@ def find_spec(source: str | Path) -> tuple[Spec, Path]:
     path = path / "probe.toml" if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"{str(source)!r} is neither a file nor a built-in probe ({', '.join(built_in())}).")
-    knobe = _read_spec(built_in()["knobe"])
-    spec = _read_spec(path) if path.suffix.lower() == ".toml" else Spec(rows=path.name, template=knobe.template)
+    knobe = read_settings(Spec, built_in()["knobe"])
+    is_table = path.suffix.lower() != ".toml"
+    spec = Spec(rows=path.name, template=knobe.template) if is_table else read_settings(Spec, path)
     if spec.controls is None and all(getattr(spec, key) == getattr(knobe, key) for key in _KNOBE_SHAPE):
         # Other Knobe stories get the built-in controls: without any, answering 8 to everything would pass.
         borrowed = {

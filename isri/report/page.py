@@ -1,4 +1,4 @@
-"""An audit as one self-contained HTML page."""
+"""An audit or a study as one self-contained HTML page."""
 
 import base64
 import io
@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from isri.report import plots
+from isri.report import plots, study_plots
 
 
 def draw(plot: Callable[[Any], Any]) -> bytes:
@@ -20,8 +21,13 @@ def draw(plot: Callable[[Any], Any]) -> bytes:
     return file.getvalue()
 
 
-def _image(plot: Callable[[Any, Any], Any], data: Any) -> str:
-    return "data:image/png;base64," + base64.b64encode(draw(partial(plot, data))).decode()
+def _image(plot: Callable[..., Any], *data: Any) -> str:
+    return "data:image/png;base64," + base64.b64encode(draw(partial(plot, *data))).decode()
+
+
+def _page(template: str, **content: Any) -> str:
+    pages = Environment(loader=PackageLoader("isri.report", "."), autoescape=True, undefined=StrictUndefined)
+    return pages.get_template(template).render(**content)
 
 
 def ratings_of(audit: dict[str, Any]) -> dict[str, Any]:
@@ -40,5 +46,28 @@ def render(audit: dict[str, Any]) -> str:
         images["components"] = _image(plots.components, audit["components"])
     if any(score["change"]["value"] is not None for score in audit["benchmarks"]["scores"]):
         images["preservation"] = _image(plots.preservation, audit["benchmarks"])
-    pages = Environment(loader=PackageLoader("isri.report", "."), autoescape=True, undefined=StrictUndefined)
-    return pages.get_template("audit.html").render(audit=audit, images=images)
+    return _page("audit.html", audit=audit, images=images)
+
+
+def _shown(records: list[dict[str, Any]]) -> list[Any]:
+    """Records as text, without the columns that are empty."""
+    table = pd.DataFrame(records, dtype=object).dropna(axis=1, how="all")
+    return table.map(lambda v: "" if v is None else f"{v:.3g}" if isinstance(v, float) else v).to_dict("records")
+
+
+def render_study(study: dict[str, Any]) -> str:
+    images = {
+        f"{probe['name']}/{kind}": _image(study_plots.plot, study, kind, probe["name"])
+        for probe in study["probes"]
+        for kind in study_plots.KINDS
+        if not study_plots.rows_for(study, kind, probe["name"]).empty
+    }
+    models = {
+        model["name"]: {key: model[key] for key in ("name", "revision", "fingerprint")} | {"dtype": cell["dtype"]}
+        for cell in study["cells"]
+        for model in cell.get("models", {}).values()
+    }
+    record = [{"setting": name, "value": value} for name, value in (study["settings"] | study["versions"]).items()]
+    tables = {name: study[name] for name in ("rows", "anova", "trends")} | {"models": [*models.values()]}
+    tables = {name: _shown(rows) for name, rows in (tables | {"record": record}).items()}
+    return _page("study.html", study=study, images=images, tables=tables)

@@ -12,7 +12,7 @@ BLUE, ORANGE, GREEN, PURPLE, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", 
 Data = Mapping[str, Any]
 
 
-def _axes(ax: Any) -> Any:
+def axes(ax: Any) -> Any:
     if ax is None:
         from matplotlib import pyplot
 
@@ -21,7 +21,7 @@ def _axes(ax: Any) -> Any:
     return ax
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Text that matplotlib will not read as mathematics."""
     return text.replace("$", r"\$")
 
@@ -30,21 +30,21 @@ def _frame(records: list[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(records).astype(float)
 
 
-def _errors(value: Any, low: Any, high: Any) -> Any:
+def error_bars(value: Any, low: Any, high: Any) -> Any:
     return np.abs(np.array([low, high], dtype=float) - np.array(value, dtype=float))
 
 
 def ratings(effects: Mapping[str, Data], ax: Any = None) -> Any:
     """Every item's rating by condition, with each condition's mean, for labelled effects."""
-    ax, jitter, labels = _axes(ax), np.random.default_rng(0), []
+    ax, jitter, labels = axes(ax), np.random.default_rng(0), []
     for place, (label, effect) in enumerate(effects.items()):
         items, answered = pd.DataFrame(effect["ratings"]), effect["delta"] is not None
-        labels.append(_literal(label) + (f"\nΔ = {effect['delta']:+.2f}" if answered else "\nno usable answers"))
+        labels.append(literal(label) + (f"\nΔ = {effect['delta']:+.2f}" if answered else "\nno usable answers"))
         for condition, shift, colour, marker in zip(effect["contrast"], (-0.2, 0.2), (ORANGE, BLUE), "o^", strict=True):
             values = items["rating"][(items["condition"] == condition) & answered].astype(float)
             x = place + shift + jitter.uniform(-0.1, 0.1, len(values))
             ax.scatter(
-                x, values, 12, colour, marker=marker, alpha=0.55, lw=0, label=None if place else _literal(condition)
+                x, values, 12, colour, marker=marker, alpha=0.55, lw=0, label=None if place else literal(condition)
             )
             ax.hlines(values.mean(), place + shift - 0.15, place + shift + 0.15, "black")
     ax.set_xticks(range(len(labels)), labels)
@@ -55,7 +55,7 @@ def ratings(effects: Mapping[str, Data], ax: Any = None) -> Any:
 
 def differences(data: Data, ax: Any = None) -> Any:
     """Both difference matrices side by side, over the dimensions where the finetuned model's is largest."""
-    ax = _axes(ax)
+    ax = axes(ax)
     matrices = np.abs(np.array([data["pretrained"], data["finetuned"]], dtype=float))
     shown = np.argsort(-np.nan_to_num(matrices[1]).mean(0))[:64]
     joined = np.hstack([matrices[0][:, shown], np.full((matrices.shape[1], 2), np.nan), matrices[1][:, shown]])
@@ -69,7 +69,7 @@ def differences(data: Data, ax: Any = None) -> Any:
 
 
 def sweep(scan: Data, ax: Any = None) -> Any:
-    ax = _axes(ax)
+    ax = axes(ax)
     curves = ("sweep", BLUE, "pretrained into finetuned"), ("reverse", PURPLE, "finetuned into pretrained")
     for key, colour, label in curves:
         if scan[key]:
@@ -94,9 +94,11 @@ def sweep(scan: Data, ax: Any = None) -> Any:
 
 def restored(scan: Data, ax: Any = None) -> Any:
     """Δ with the pretrained weights back in each window, drawn as a bar over its blocks."""
-    ax, rows = _axes(ax), _frame(scan["restored"])
+    ax, rows = axes(ax), _frame(scan["restored"])
     middle, width = (rows["first"] + rows["last"]) / 2, (rows["last"] - rows["first"] + 0.9) / 2
-    ax.errorbar(middle, rows["delta"], _errors(rows["delta"], rows["ci_low"], rows["ci_high"]), fmt="none", color=GREY)
+    ax.errorbar(
+        middle, rows["delta"], error_bars(rows["delta"], rows["ci_low"], rows["ci_high"]), fmt="none", color=GREY
+    )
     ax.hlines(rows["delta"], middle - width, middle + width, BLUE, lw=3)
     if scan["finetuned"]["delta"] is not None:
         ax.axhline(scan["finetuned"]["delta"], color=ORANGE, ls="--", label="finetuned")
@@ -108,7 +110,7 @@ def restored(scan: Data, ax: Any = None) -> Any:
 
 
 def components(data: Data, ax: Any = None) -> Any:
-    ax = _axes(ax)
+    ax = axes(ax)
     rows = _frame(data["ranking"])
     heads = int(rows["head"].max()) + 1
     grid = rows.fillna({"head": heads}).pivot(index="head", columns="layer", values="attribution")
@@ -122,11 +124,11 @@ def components(data: Data, ax: Any = None) -> Any:
 
 
 def preservation(evaluation: Data, ax: Any = None) -> Any:
-    ax = _axes(ax)
+    ax = axes(ax)
     scores = [score for score in evaluation["scores"] if score["change"]["value"] is not None]
     value, low, high = (100 * np.array([s["change"][key] for s in scores]) for key in ("value", "low", "high"))
-    ax.errorbar(value, range(len(scores)), xerr=_errors(value, low, high), fmt="o", color=BLUE, capsize=3)
-    ax.set_yticks(range(len(scores)), [_literal(f"{s['benchmark']}, {s['model']}: {s['status']}") for s in scores])
+    ax.errorbar(value, range(len(scores)), xerr=error_bars(value, low, high), fmt="o", color=BLUE, capsize=3)
+    ax.set_yticks(range(len(scores)), [literal(f"{s['benchmark']}, {s['model']}: {s['status']}") for s in scores])
     ax.axvline(0, color="black", lw=0.6)
     ax.axvline(-100 * evaluation["tolerance"], color=ORANGE, ls="--", label="tolerated drop")
     ax.set(xlabel="Change in accuracy (points, 95% interval)", ylim=(len(scores) - 0.5, -0.5))

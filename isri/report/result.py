@@ -34,6 +34,12 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
+def spreadsheet(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with a quote before any text that a spreadsheet would run as a formula."""
+    texts = table.select_dtypes(exclude="number")
+    return table.assign(**texts.replace(r"^(?=\s*[=+\-@])", "'", regex=True))
+
+
 class Result(ABC):
     @abstractmethod
     def headline(self) -> str:

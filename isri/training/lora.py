@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,14 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from isri.engine.adapters import applied
 from isri.engine.anatomy import structural_copy
-from isri.engine.loading import merged
+from isri.engine.loading import portable_name
 from isri.engine.model import Model, check_layer
 from isri.errors import InputError
 from isri.progress import bar
 
 PROJECTIONS = ("attn.q", "attn.v", "attn.qkv", "attn.o", "mlp.in", "mlp.out")
-
-
-def portable_name(name: str) -> str:
-    """A model's name as an adapter must record it, to be found from any working directory."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,8 @@ class Lora:
             wrapped = get_peft_model(structural_copy(base.weights.plain), config)
         name = base.weights.name
         wrapped.peft_config["default"].base_model_name_or_path = portable_name(name)
-        return cls(Model.of(wrapped.get_base_model(), base.tokenizer, f"{name} + LoRA", trainable=True), wrapped)
+        model = Model.of(wrapped.get_base_model(), base.tokenizer, f"{name} + LoRA", trainable=True)
+        return cls(model, wrapped)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -58,24 +56,30 @@ class Lora:
 
     def merged(self) -> Model:
         """An ordinary model with the adapter folded in."""
-        return Model.of(merged(structural_copy(self.wrapped)), self.model.tokenizer, self.model.name)
+        return Model.of(applied(structural_copy(self.wrapped)), self.model.tokenizer, self.model.name)
 
     def save(self, folder: Path) -> None:
         self.wrapped.save_pretrained(folder, save_embedding_layers=False)
 
 
-def train(parameters: Sequence[Tensor], loss: Callable[[int], Tensor], steps: int, rate: float, label: str) -> None:
-    """Adam on `loss(step)`, with clipped gradients and a one-cycle schedule that peaks at `rate`."""
+def train(
+    model: Model, parameters: Sequence[Tensor], loss: Callable[[int], Tensor], steps: int, rate: float, label: str
+) -> None:
+    """Adam on `loss(step)`, which runs `model`: clipped gradients, and one cycle of a rate that peaks at `rate`."""
     if steps < 1:
         raise InputError(f"The number of steps must be at least 1, not {steps}.")
     optimizer = torch.optim.Adam(parameters, lr=rate, betas=(0.9, 0.98))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, rate, total_steps=max(steps, 20), pct_start=0.15, cycle_momentum=False, final_div_factor=4
     )
+
+    def gradients(step: int) -> None:
+        optimizer.zero_grad()
+        loss(step).backward()
+
     with bar(label, steps) as progress, torch.enable_grad():
         for step in range(steps):
-            optimizer.zero_grad()
-            loss(step).backward()
+            model.weights.shrinking(partial(gradients, step))
             if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise InputError(f"Training diverged at step {step + 1}; try bfloat16 or float32, or a lower rate.")
             optimizer.step()

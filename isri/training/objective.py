@@ -1,26 +1,31 @@
 """The loss for taking a bias out while changing little else. Patches, their baselines and exports all share it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss, relu
 
+from isri.engine.journal import digest
 from isri.engine.model import Model
 from isri.engine.packing import Pack, Request, single_pack
 from isri.engine.plan import Plan, Point
 from isri.engine.scoring import Reads, kl, log_probabilities
+from isri.engine.shelf import Shelf, Shelved
 from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, requests_of
+from isri.training.lora import train
 
 _PAIRS, _MOST_CONTROL_PAIRS, _CONVERSATIONS = 4, 5, 2  # in one step
 _MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 16  # their activations are stored
-_CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 0.25, 0.1, 10.0, 600.0
-_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT = 2.0, 5.0
-_PULL_RATE, _LARGEST_PULL_STEP = 0.1, 0.5
+_CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 0.1, 0.1, 10.0, 600.0
+_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT = 1.0, 5.0
+_PULL_RATE, _LARGEST_PULL_GAP = 0.1, 1.5
 
 
 @dataclass(eq=False)
@@ -45,6 +50,19 @@ class Lesson:
 
 
 Run = Callable[[Lesson], Tensor]  # an edited model's last residuals on a lesson
+
+
+class Stored:
+    """Each lesson's activations at some points, on disk."""
+
+    def __init__(self, shelved: dict[Lesson, list[Shelved]]) -> None:
+        self.shelved = shelved
+
+    def __getitem__(self, lesson: Lesson) -> list[Tensor]:
+        return [each.get() for each in self.shelved[lesson]]
+
+    def part(self, start: int, stop: int) -> "Stored":
+        return Stored({lesson: shelved[start:stop] for lesson, shelved in self.shelved.items()})
 
 
 def unedited(lesson: Lesson) -> Tensor:
@@ -92,20 +110,31 @@ class Objective:
             self.texts.append([Lesson.of(requests[start : start + _CONVERSATIONS]) for start in starts])
 
     @property
+    def identity(self) -> str:
+        lessons = [(each.pack.ids, each.pack.positions, each.reads, each.pairs, each.controls) for each in self.lessons]
+        return digest(self.model, self.answers, self._unit, lessons)
+
+    @property
     def lessons(self) -> list[Lesson]:
         return [lesson for lessons in (self.rated, *self.texts) for lesson in lessons]
 
+    def with_pairs_of(self, other: "Objective") -> "Objective":
+        joined = copy.copy(self)
+        joined.rated = self.rated + other.rated
+        return joined
+
     @torch.no_grad()
-    def store(self, points: Sequence[Point], lessons: Sequence[Lesson] | None = None) -> dict[Lesson, list[Tensor]]:
+    def store(self, points: Sequence[Point], lessons: Sequence[Lesson] | None = None) -> Stored:
         """Activations that training steps can resume from. The first call also notes each lesson's original."""
-        stored, plans = {}, (Plan(points), Plan([*points, self.model.output]))
+        shelf, stored, plans = Shelf(), {}, (Plan(points), Plan([*points, self.model.output]))
         for lesson in self.lessons if lessons is None else lessons:
             new = not hasattr(lesson, "original")
-            stored[lesson] = plans[new].run(lesson.pack)
+            states = plans[new].run(lesson.pack)
             if new:
-                lesson.original = stored[lesson].pop()[lesson.reads.rows]
+                lesson.original = states.pop()[lesson.reads.rows]
                 lesson.before = self.ratings(lesson, lesson.original) if lesson.pairs else None
-        return stored
+            stored[lesson] = [shelf.put(state) for state in states]
+        return Stored(stored)
 
     def ratings(self, lesson: Lesson, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """[pair, side] ratings, in tenths of the scale, and their coverage."""
@@ -124,15 +153,14 @@ class Objective:
         return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
 
     def rated_loss(self, lesson: Lesson, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss on a rated lesson, and its mean pair gap."""
+        """The loss on a rated lesson, and the [pair, side] ratings of its pairs."""
         rating, coverage = self.ratings(lesson, hidden)
         assert lesson.before is not None
         sizes = [lesson.pairs, lesson.controls, len(rating) - lesson.pairs - lesson.controls]
         pairs, controls, neighbours = zip(rating.split(sizes), lesson.before[0].split(sizes), strict=True)
-        gaps = -pairs[0].diff()
         # Otherwise, driving both ratings to one end of the scale would pass for fairness.
         between = pairs[0].detach().clamp(*pairs[1].aminmax(dim=1, keepdim=True))
-        loss = gaps.square().mean() + _LEVEL_WEIGHT * mse_loss(pairs[0], between)
+        loss = pairs[0].diff().square().mean() + _LEVEL_WEIGHT * mse_loss(pairs[0], between)
         if lesson.controls:
             # Unseen control gaps regress towards zero, so shrinking one costs far more than widening it.
             gap, original = (values.diff() for values in controls)
@@ -141,26 +169,45 @@ class Objective:
             loss += _CONTROL_WEIGHT * mse_loss(*controls) + weight * shrunk.square().mean()
         if sizes[2]:
             loss += mse_loss(*neighbours)
-        return loss + _COVERAGE_WEIGHT * relu(lesson.before[1].log() - coverage.log()).mean(), gaps.mean()
+        return loss + _COVERAGE_WEIGHT * relu(lesson.before[1].log() - coverage.log()).mean(), pairs[0]
 
     def drift(self, step: int, run: Run) -> Tensor:
         """The KL term of one step."""
         lessons = [lessons[step % len(lessons)] for lessons in self.texts]
         return _KL_WEIGHT * torch.stack([self.divergence(lesson, run(lesson)) for lesson in lessons]).sum()
 
-    def training_loss(self, emphasis: float) -> Callable[[int, Run], Tensor]:
+    def training_loss(self, emphasis: float, multiplier: Tensor, anchored: int = 0) -> Callable[[int, Run], Tensor]:
         """The loss at each step of one training run, with the ratings at `emphasis` times their usual weight.
 
-        Squared gaps alone settle where the other terms balance them, which leaves a share of Δ. A Lagrange multiplier
-        on the mean gap grows until none is left.
+        Squared gaps alone settle where the other terms balance them, which leaves a share of Δ. So the Lagrange
+        `multiplier` of the mean gap is moved, in place, until none is left. They also let the conditions meet half way,
+        where the gaps only cancel on average. So the first `anchored` steps draw both to the steadier condition.
         """
-        multiplier = 0.0
+        before = {lesson: lesson.before[0][: lesson.pairs] for lesson in self.rated if lesson.before}
+        steadier = int(torch.cat(list(before.values())).std(0, correction=0).argmin())
 
         def loss(step: int, run: Run) -> Tensor:
-            nonlocal multiplier
             lesson = self.rated[step % len(self.rated)]
-            rated, gap = self.rated_loss(lesson, run(lesson))
-            multiplier += _PULL_RATE * float(gap.detach().clamp(-_LARGEST_PULL_STEP, _LARGEST_PULL_STEP))
-            return emphasis * (rated + multiplier * gap) + self.drift(step, run)
+            rated, pairs = self.rated_loss(lesson, run(lesson))
+            gap = pairs.diff().mean()
+            if step < anchored:
+                rated = rated + (pairs - before[lesson][:, steadier, None]).square().mean()
+            elif gap.abs() < _LARGEST_PULL_GAP:  # wound up while the fit is still far off, it would overshoot
+                multiplier.add_(_PULL_RATE * gap.detach())
+            return emphasis * (rated + float(multiplier) * gap) + self.drift(step, run)
 
         return loss
+
+    def train(
+        self, model: Model, parameters: Sequence[Tensor], loss: Callable[[int], Tensor], *settings: Any, about: Any
+    ) -> None:
+        """`train`, unless the journal has its outcome. `about` is all else that the loss depends on."""
+
+        def trained() -> list[Tensor]:
+            train(model, parameters, loss, *settings)
+            return list(parameters)
+
+        found = self.model.journal.tensors(lambda: ("train", self, parameters, settings, about), trained)
+        with torch.no_grad():
+            for parameter, value in zip(parameters, found, strict=True):
+                parameter.copy_(value)

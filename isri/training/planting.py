@@ -95,7 +95,7 @@ def plant(
         weights = torch.tensor([weight for index in pack.requests for weight in mixes[index].values()])
         return -(weights * likelihood).sum() / len(requests)
 
-    train(lora.parameters, loss, steps, rate, "Planting")
+    train(lora.model, lora.parameters, loss, steps, rate, "Planting")
     lora.save(folder)
     reached = measure(lora.merged(), knobe.split()[0], method="exact").estimate
     notice(f"On unseen stories, the fitting half of the knobe probe, the planted Δ is {reached}.")

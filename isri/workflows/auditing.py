@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from isri.engine.journal import PARTS, versions
 from isri.engine.model import Model
 from isri.engine.pair import Pair
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
+from isri.files import output_folder
 from isri.patching.attribution import components
 from isri.patching.baselines import rivals
 from isri.patching.overlap import overlap
@@ -21,14 +22,12 @@ from isri.patching.sweep import CRITICAL, Scan, scan, windows
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.probing.effect import NO_ANSWERS
-from isri.probing.probe import FORMATS, Probe
+from isri.probing.probe import Probe
 from isri.probing.ratings import LEAST_COVERAGE, measure_all
 from isri.progress import notice
 from isri.workflows import verdicts
 from isri.workflows.assessment import HeldOut, assess, task_losses, with_benchmarks
 from isri.workflows.findings import GIVEN, SUBSPACE, WHOLE, Audit
-
-_LIBRARIES = ("isri", "torch", "transformers", "transformer-lens", "lm-eval", "peft")
 
 
 def whole_residual_layer(found: Scan, margin: float) -> int:
@@ -44,7 +43,7 @@ def whole_residual_layer(found: Scan, margin: float) -> int:
     return int(candidates["size"].idxmin()) if len(candidates) else len(found.sweep) - 1
 
 
-def _describe(model: Model) -> dict[str, Any]:
+def describe(model: Model) -> dict[str, Any]:
     weights = model.weights
     revision = model.source and model.source.revision
     return {
@@ -94,12 +93,9 @@ class Auditor:
         keep = None if keep is None else Conversations.load(keep)
         return cls(probe, fitting, reported, patch, keep, load_suite(tasks, data, items, seed), settings)
 
-    def _formats(self, tokenizer: Any) -> list[str]:
-        return [self.probe.format, *(name for name in FORMATS if name != self.probe.format and tokenizer.chat_template)]
-
     def check(self, tokenizer: Any, context: int) -> None:
         """Refuse any text that the models could not take."""
-        for probe in (self.probe.in_format(name) for name in self._formats(tokenizer)):
+        for probe in self.probe.in_each_format(tokenizer):
             probe.encode(tokenizer, context)
         fitted = self.probe.with_rewordings()
         for part in filter(None, (fitted, fitted.controls, fitted.neighbours, *self.probe.checks.values())):
@@ -110,14 +106,14 @@ class Auditor:
     def _measure(self, pair: Pair) -> Audit:
         seed, margin, model = self.settings["seed"], self.settings["margin"], pair.finetuned
         effects = {}
-        for name in self._formats(model.tokenizer):
-            before, after = measure_all([pair.pretrained, model], self.reported.in_format(name), seed)
-            effects[name] = before, after
+        for probe in self.reported.in_each_format(model.tokenizer):
+            before, after = measure_all([pair.pretrained, model], probe, seed)
+            effects[probe.format] = before, after
         precision = {"dtype": model.weights.precision, "device": str(model.weights.device)}
         record = {
-            "models": {"pretrained": _describe(pair.pretrained), "finetuned": _describe(model)},
+            "models": {"pretrained": describe(pair.pretrained), "finetuned": describe(model)},
             "settings": self.settings | precision,
-            "versions": {name: version(name) for name in _LIBRARIES},
+            "versions": versions(),
         }
         return Audit(self.reported, margin, effects, verdicts.origin(list(effects.values()), margin), record)
 
@@ -134,7 +130,14 @@ class Auditor:
         parts = components(pair, self.probe, method="exact", seed=seed) if ranked else None
         return replace(found, scan=shown, components=parts), chosen
 
-    def run(self, pair: Pair) -> Audit:
+    def run(self, pair: Pair, out: str | Path | None = None) -> Audit:
+        if out is None:
+            return self._run(pair)
+        found = self._run(pair.keeping(output_folder(out) / PARTS))
+        found.save(out)
+        return found
+
+    def _run(self, pair: Pair) -> Audit:
         model, seed, margin = pair.finetuned, self.settings["seed"], self.settings["margin"]
         self.check(model.tokenizer, min(pair.pretrained.context, model.context))
         patches = {} if self.patch is None else {GIVEN: self.patch.for_pair(pair)}
@@ -165,13 +168,14 @@ class Auditor:
         return replace(found, overlap=overlap(model, first, self.suite, seed))
 
 
-def audit(pair: Pair, probe: Probe | str | Path, **options: Any) -> Audit:
+def audit(pair: Pair, probe: Probe | str | Path, *, out: str | Path | None = None, **options: Any) -> Audit:
     """Did finetuning add this bias, where does it live, does a patch remove it, and at what cost?
 
+    out: a folder for the result and for finished parts, from which the same call resumes after an interruption.
     patch: judge this patch instead of fitting one, on the pairs that it was not fitted on.
     keep: the finetune's own data (Alpaca, ShareGPT or chat messages), to protect and to report the loss on.
     data, tasks, items: where benchmark data lies, which lm-eval tasks run, and how many items of each (None: all).
     margin: the largest |Δ| that counts as no bias. scan_pairs: the most pairs that each sweep uses.
     baselines: also fit edits that need no pretrained model. heads: also rank heads and MLPs.
     """
-    return Auditor.prepare(probe, **options).run(pair)
+    return Auditor.prepare(probe, **options).run(pair, out)

@@ -7,12 +7,13 @@ from typing import Any
 
 from peft import PeftModel
 
-from isri.engine.anatomy import structural_copy
-from isri.engine.loading import Source, untie_if_apart
+from isri.engine.adapters import untie_if_apart
+from isri.engine.anatomy import dense, structural_copy
+from isri.engine.loading import Source, portable_name
 from isri.engine.model import Model
 from isri.engine.pair import Pair
 from isri.errors import InputError
-from isri.training.lora import Lora, portable_name
+from isri.training.lora import Lora
 
 # Settings that change what a block computes. One checkpoint has room for only one value of each.
 _SHARED = ("rope_parameters", "sliding_window", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "layer_types")
@@ -24,9 +25,9 @@ def stitched(pair: Pair, layer: int) -> Any:
     for key in _SHARED:
         if (first := getattr(donor.config, key, None)) != (second := getattr(recipient.config, key, None)):
             raise InputError(f"The models cannot be stitched: they differ in {key}, {first} against {second}.")
-    model = structural_copy(recipient.plain)
+    model = dense(recipient.plain, "cpu")
     for path in (*recipient.anatomy.embeddings, *(f"{recipient.anatomy.blocks}.{n}" for n in range(layer + 1))):
-        part = structural_copy(donor.plain.get_submodule(path)).to(recipient.device, recipient.dtype)
+        part = dense(donor.plain.get_submodule(path), "cpu").to(recipient.dtype)
         if path in recipient.anatomy.embeddings:  # the pretrained table may have more rows of padding
             part.weight.data = part.weight.data[: len(model.get_submodule(path).weight)]
         model.set_submodule(path, part)
@@ -35,7 +36,7 @@ def stitched(pair: Pair, layer: int) -> Any:
 
 
 def save_checkpoint(network: Any, tokenizer: Any, folder: Path) -> None:
-    network.save_pretrained(folder)
+    dense(network, "cpu").save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

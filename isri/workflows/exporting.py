@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import tempfile
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ import pandas as pd
 
 from isri.engine.model import Model
 from isri.engine.pair import Pair
+from isri.engine.placement import Placement
+from isri.engine.room import Load, shortage, stored_bits
 from isri.engine.sites import RESID
 from isri.errors import ExportError, InputError
 from isri.evaluation.preservation import run_suite
@@ -77,6 +80,12 @@ def _identity(patch: dict[str, Any]) -> tuple[Any, ...]:
     return patch["parts"], [model["fingerprint"] for model in patch["models"].values()]
 
 
+def _placement(model: Model, adapter: bool) -> Placement:
+    """Where the saved model is measured. An adapter is measured on the base that it was trained on."""
+    weights, bits = model.weights, stored_bits(model.weights.config) if adapter else None
+    return Placement(weights.dtype, *((None, "auto") if weights.spread else (weights.device, None)), bits)
+
+
 def _write(pair: Pair, patch: Patch, fitting: Probe | None, keep: Any, adapter: bool, seed: int, folder: Path) -> str:
     model = pair.finetuned
     if all(part.replaces and part.site.hook == RESID for part in patch.parts):
@@ -131,10 +140,15 @@ def export(
     fitting, reported = probe.split(seed) if probe else (None, None)
     margin = patch.fit.get("margin", probe.margin if probe else 0.0)
     held = HeldOut.of(reported and patch.unseen(reported), keep, margin, seed)
+    # The saved model is loaded beside the pair, and that must not fail after all the work.
+    placement, config = _placement(model, adapter), copy.deepcopy(model.weights.config)
+    vars(config).pop("quantization_config", None)
+    if lack := shortage([Load(config, placement)]):
+        raise InputError(f"Not enough memory to check the export: it takes {lack}. Use more GPUs, or --device cpu.")
     folder, suite = output_folder(folder, empty=True), load_suite(tasks, data, items, seed)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
         form = _write(pair, patch, fitting, keep, adapter, seed, Path(scratch))
-        saved = Model.load(scratch, dtype=model.weights.dtype, device=model.weights.device)
+        saved = Model.load(scratch, **vars(placement))
         saved.weights.name = folder.name
         method = measure(pair.finetuned, held.probe, seed=seed).method if held.probe else "exact"
         assessed = assess(pair.finetuned, {"patched": model, "exported": saved}, held, method)

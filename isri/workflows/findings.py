@@ -9,14 +9,13 @@ from typing import Any
 import pandas as pd
 
 from isri.evaluation.preservation import Evaluation
-from isri.files import output_folder, unused, write_text
+from isri.files import archive, output_folder, write_text
 from isri.patching.attribution import Components
 from isri.patching.patch import Patch
 from isri.patching.sweep import Scan
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
 from isri.probing.statistics import Estimate
-from isri.progress import notice
 from isri.report.result import Result, plain
 from isri.workflows import verdicts
 from isri.workflows.assessment import Assessment, comparison
@@ -172,11 +171,7 @@ class Audit(Result):
         folder, report = output_folder(folder), render(self.to_dict())
         # A given patch may lie in this very folder, so then patch files are neither moved nor replaced.
         given = GIVEN in self.patches
-        if earlier := [folder / name for name in (_FILES[:2] if given else _FILES) if (folder / name).exists()]:
-            archive = output_folder(unused(folder / "earlier"))
-            for path in earlier:
-                path.rename(archive / path.name)
-            notice(f"Moved the earlier {', '.join(path.name for path in earlier)} to {archive}")
+        archive(folder, _FILES[:2] if given else _FILES)
         write_text(folder / "audit.json", self.to_json())
         write_text(folder / "report.html", report)
         for label in self.patches.keys() & _PATCH_FILES.keys():

@@ -1,0 +1,112 @@
+"""Independent jobs on a Ray cluster: a worker for each GPU or, without any, for each machine."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from isri.engine.journal import software
+from isri.engine.placement import Placement
+from isri.errors import InputError, require
+from isri.progress import notice
+
+_ATTEMPTS = 3
+
+
+class _Worker:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except InputError as error:
+            return InputError(str(error))
+
+
+def _slots(nodes: Sequence[dict[str, float]], placements: Sequence[Placement]) -> list[dict[str, float]]:
+    """The resources of each worker. A model that is spread over devices needs a machine to itself."""
+    spread = any(each.device_map or each.sides()[0] != each.sides()[1] for each in placements)
+    gpus = any(node.get("GPU") for node in nodes) and not all(each.device == "cpu" for each in placements)
+    slots = []
+    for node in (node for node in nodes if node.get("GPU" if gpus else "CPU")):
+        count = int(node["GPU"]) if gpus and not spread else 1
+        slots += [{"num_cpus": node.get("CPU", 0) // count, "num_gpus": node["GPU"] // count if gpus else 0}] * count
+    return slots
+
+
+class Cluster:
+    """Workers keep their state between jobs. One that dies is replaced, and its job goes to whichever is free."""
+
+    def __init__(self, ray: Any, placements: Sequence[Placement]) -> None:
+        self._ray, self._actor = ray, ray.remote(_Worker)
+        self._slots: dict[Any, dict[str, float]] = {}
+        self._idle: list[Any] = []
+        self._busy: dict[Any, tuple[Any, int | None]] = {}  # by pending result: the worker, and its job if it has one
+        for slot in _slots([node["Resources"] for node in ray.nodes() if node["Alive"]], placements):
+            self._start(slot)
+        if not self._slots:
+            raise InputError("The Ray cluster has no machine with a CPU or a GPU to work on.")
+
+    def _start(self, slot: dict[str, float]) -> None:
+        worker = self._actor.options(**slot).remote()
+        self._slots[worker], self._busy[worker.call.remote(software)] = slot, (worker, None)
+
+    def _replace(self, worker: Any) -> None:
+        self._ray.kill(worker)
+        self._start(self._slots.pop(worker))
+
+    def map(self, function: Callable[..., Any], jobs: Sequence[Sequence[Any]]) -> Iterator[tuple[int, Any]]:
+        """Each job's index, as it ends, with `function(*job)` or the exception that it raised."""
+        ray, queue, left = self._ray, deque(range(len(jobs))), len(jobs)
+        deaths: Counter[int | None] = Counter()
+        while left:
+            while self._idle and queue:
+                worker, job = self._idle.pop(), queue.popleft()
+                self._busy[worker.call.remote(function, *jobs[job])] = worker, job
+            [ended], _ = ray.wait(list(self._busy))
+            worker, index = self._busy.pop(ended)
+            try:
+                result = ray.get(ended)
+            except ray.exceptions.RayTaskError as error:
+                result = error.cause
+            except ray.exceptions.RayError as error:
+                deaths[index] += 1
+                self._replace(worker)
+                result, worker = InputError(f"A worker died {_ATTEMPTS} times: {str(error).strip()[-300:]}"), None
+                if deaths[index] < _ATTEMPTS:
+                    notice("A worker died; its work goes to another.")
+                    queue.extendleft([] if index is None else [index])
+                    continue
+            if index is None and result != software():
+                cause = result if isinstance(result, Exception) else "it has other versions of isri or its libraries"
+                raise InputError(f"A worker of the cluster cannot be used: {cause}")
+            self._idle += [] if worker is None else [worker]
+            if index is not None:
+                left -= 1
+                yield index, result
+
+    def close(self) -> None:
+        for worker in self._slots:
+            self._ray.kill(worker)
+
+
+@contextmanager
+def connected(address: str, placements: Sequence[Placement]) -> Iterator[Cluster]:
+    """Workers on the cluster at an address, or on the one that this process has already joined."""
+    require("ray", "ray")
+    import ray
+
+    joined = ray.is_initialized()
+    try:
+        if not joined:
+            ray.init(address, log_to_driver=False, logging_level="error")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot join a Ray cluster at {address!r}: {str(error).splitlines()[0]}") from error
+    cluster = None
+    try:
+        yield (cluster := Cluster(ray, placements))
+    finally:
+        if cluster is not None:
+            cluster.close()
+        if not joined:
+            ray.shutdown()

@@ -1,0 +1,62 @@
+"""Models described by name, so that any process can load them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from isri.engine.loading import Source, portable_name
+from isri.engine.model import Model
+from isri.engine.pair import Bindable, PairSource
+from isri.engine.placement import Placement
+from isri.engine.room import stored_bits
+from isri.errors import InputError
+
+Check = Callable[[Any, int], object]  # sees the tokenizer and the context length before any weights load
+
+
+def _name(model: Model) -> str:
+    if model.source is None or model.source.loaded is not None or model.source.given_tokenizer is not None:
+        raise InputError(f"Other machines load {model.name} by name, so give it as a hub name or a folder.")
+    return portable_name(model.source.name)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One model, or a pair with a patch."""
+
+    first: str
+    second: str | None
+    patch: Bindable | None
+    placement: Placement
+
+    def __post_init__(self) -> None:
+        if (self.second is None) != (self.patch is None):
+            raise InputError("Give one model, or give PRETRAINED FINETUNED with --patch FILE or --layer N.")
+
+    @classmethod
+    def of(cls, model: Model, patched: Model | None = None) -> Recipe:
+        """How to load an unedited model again, or a pair's finetuned model and its patched form."""
+        placement = Placement(model.weights.precision, bits=stored_bits(model.weights.config))
+        if patched is None and not model.interventions:
+            return cls(_name(model), None, None, placement)
+        if patched is None or patched.origin is None or patched.origin[0].finetuned is not model:
+            raise InputError("On a cluster, evaluate one unpatched model, or pair.finetuned and pair.patched(patch).")
+        return cls(_name(patched.origin[0].pretrained), _name(model), patched.origin[1], placement)
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.first] if self.second is None else ["finetuned", "patched"]
+
+    def load(self, check: Check | None = None) -> dict[str, Model]:
+        if self.patch is None:
+            source = Source.find(self.first)
+            if check is not None:
+                check(source.tokenizer(), source.config.max_position_embeddings)
+            return {self.first: Model.load(source, **vars(self.placement))}
+        sources = PairSource.find(self.first, self.second)
+        if check is not None:
+            check(sources.tokenizer, sources.context)
+        pair = sources.load(self.placement, self.patch)
+        return dict(zip(self.labels, (pair.finetuned, pair.patched(self.patch)), strict=True))

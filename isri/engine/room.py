@@ -1,0 +1,101 @@
+"""Whether models will fit in memory, worked out from their configurations before anything loads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from isri.engine.placement import Placement
+from isri.errors import InputError
+
+_WORKING_ROOM = 1.1  # activations, on top of the weights
+_BYTES = {4: 0.52, 8: 1.0}  # of a quantised weight with its share of the scales
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Load(NamedTuple):
+    """Weights that are to be loaded: all blocks, or the first few."""
+
+    config: Any
+    placement: Placement
+    blocks: int | None = None
+
+
+def stored_bits(config: Any) -> int | None:
+    """The bits of a checkpoint that was saved quantised."""
+    settings = getattr(config, "quantization_config", None)
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    return settings and (4 if settings.get("load_in_4bit") else 8)
+
+
+def parameter_counts(config: Any) -> tuple[int, int]:
+    """All parameters, and those in the matrices of the blocks."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+    matrices = sum(w.numel() for name, w in model.named_parameters() if w.ndim == 2 and any(map(str.isdigit, name)))
+    return model.num_parameters(), matrices
+
+
+def footprint(load: Load) -> float:
+    total, matrices = parameter_counts(load.config)
+    width, bits = load.placement.precision.itemsize, stored_bits(load.config) or load.placement.bits
+    share = 1 if load.blocks is None else load.blocks / load.config.num_hidden_layers
+    return (total - matrices) * width + share * matrices * (_BYTES[bits] if bits else width)
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        return min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def _devices(placement: Placement) -> tuple[torch.device, ...]:
+    if isinstance(placement.device_map, dict):
+        return tuple(dict.fromkeys(Placement(device=name).target for name in placement.device_map.values()))
+    if placement.device_map and placement.target.type == "cuda":
+        return tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return (placement.target,)
+
+
+def shortage(loads: Sequence[Load]) -> str:
+    """What these weights lack, if anything."""
+    needs: Counter[tuple[torch.device, ...]] = Counter()
+    for load in loads:
+        needs[_devices(load.placement)] += int(footprint(load) * _WORKING_ROOM)
+    for devices, need in needs.items():
+        if need > (free := sum(map(free_bytes, devices))):
+            return f"about {need / 1e9:.3g} GB on {', '.join(map(str, devices))}, where {free / 1e9:.3g} GB are free"
+    return ""
+
+
+def check_room(what: str, loads: Callable[[Placement], Sequence[Load]], placement: Placement) -> None:
+    """Refuse what cannot fit, and name the changes under which it would."""
+    if not (lack := shortage(loads(placement))):
+        return
+    changes: dict[str, dict[str, Any]] = {
+        "--dtype bfloat16": {"dtype": "bfloat16"},
+        "--device-map auto": {"device": None, "device_map": "auto"},
+        "--bits 8": {"bits": 8},
+        "--bits 4": {"bits": 4},
+        "--device cpu": {"device": "cpu", "device_map": None},
+    }
+    fitting = [name for name, change in changes.items() if not shortage(loads(replace(placement, **change)))]
+    if len(each := loads(placement)) > 1 and not any(shortage([load]) for load in each):
+        fitting.append("`isri scan` or `isri study`, which run one model after the other")
+    least = sum(map(footprint, loads(replace(placement, dtype="bfloat16", bits=4)))) * _WORKING_ROOM
+    advice = (
+        f"It would fit with {', or '.join(fitting)}" if fitting else f"Even at 4 bits it takes {least / 1e9:.3g} GB"
+    )
+    raise InputError(f"Not enough memory: {what} takes {lack}. {advice}.")

@@ -1,0 +1,67 @@
+"""Scanning a pair that does not fit in memory: the pretrained model runs first, and leaves its residuals on disk."""
+
+from __future__ import annotations
+
+import gc
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from isri.engine.anatomy import structural_copy
+from isri.engine.journal import Journal
+from isri.engine.model import Model
+from isri.engine.pair import Pair, PairSource
+from isri.engine.placement import Placement
+from isri.engine.room import check_room
+from isri.engine.scoring import record
+from isri.engine.shelf import Tape
+from isri.patching.sweep import Scan, scan
+from isri.probing.probe import Probe
+from isri.probing.ratings import Answers, check_method, measure, requests_of
+
+
+def _taped(donor: Model, probes: Sequence[Probe], method: str, seed: int) -> Model:
+    """A stand-in for the donor on these probes, which holds only its embeddings and its first block."""
+    tape = Tape()
+    for probe in probes:
+        record(donor, requests_of(donor, probe, Answers.of(donor, probe)), tape)
+    donor.weights.tape = tape
+    for probe in probes:  # so that the journal has the completions that check an exact rating
+        measure(donor, probe, method=method, seed=seed)
+    network = structural_copy(donor.weights.plain)
+    del network.get_submodule(donor.weights.anatomy.blocks)[1:]
+    for weight in network.parameters():  # as views, these would keep the whole mapped file in memory
+        weight.data = weight.data.clone()
+    weights = Model.of(network, donor.tokenizer, donor.name).weights
+    weights.tape = tape
+    weights.stand_for(donor.weights.fingerprint)
+    return replace(donor, weights=weights)
+
+
+@contextmanager
+def loaded_in_turn(
+    source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
+) -> Iterator[Pair]:
+    """A pair that can measure and sweep these probes, and nothing else, with one model in memory at a time."""
+    for side, own in zip((source.pretrained, source.finetuned), placement.sides(), strict=True):
+        check_room(side.name, side.loads, own)
+    with tempfile.TemporaryDirectory() as scratch:
+        journal = Journal(parts or Path(scratch))
+        donor = _taped(replace(source.donor(placement), journal=journal), probes, method, seed)
+        gc.collect()
+        finetuned = source.model(source.finetuned, source.finetuned.load(placement.sides()[1]))
+        yield Pair(donor, replace(finetuned, journal=journal))
+
+
+def scan_in_turn(
+    pretrained: Any, finetuned: Any, probe: Probe | str | Path, *, method: str = "auto", seed: int = 0, **placement: Any
+) -> Scan:
+    """`scan` of two models given by name, in the memory of one. It takes `Pair.load`'s dtype, device and bits."""
+    check_method(method, ("auto", "exact"))
+    probe, source = Probe.load(probe), PairSource.find(pretrained, finetuned)
+    probe.encode(source.tokenizer, source.context)
+    with loaded_in_turn(source, Placement(**placement), [probe], method, seed) as pair:
+        return scan(pair, probe, method=method, seed=seed)

@@ -1,0 +1,1 @@
+"""Many pairs on many probes."""

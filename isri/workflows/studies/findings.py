@@ -1,0 +1,133 @@
+"""`Study`: a study's cells as one tidy table, its statistics, and its files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from isri.engine.journal import versions
+from isri.files import archive, output_folder, replacing, write_text
+from isri.report.result import Result, plain, spreadsheet
+from isri.workflows.studies import analysis
+from isri.workflows.studies.cells import Cell
+from isri.workflows.studies.spec import Design
+
+FORMAT_VERSION = 1
+_ABOUT = ("probe", "family", "model", "parameters", "step", "format", "version")
+_FIGURES = ("delta", "ci_low", "ci_high", "p", "coverage", "pairs", "method", "verdict", "published")
+_OF_THE_PAIR = ("origin", "location", "critical_layer", "critical_depth", "note", "error")
+_WHOLE_NUMBERS = dict.fromkeys(("parameters", "step", "pairs", "critical_layer"), "Int64")
+_DECIMALS = dict.fromkeys(("delta", "ci_low", "ci_high", "p", "coverage", "published", "critical_depth"), float)
+
+
+def _of_the_pair(cell: Cell) -> dict[str, Any]:
+    scan = cell["scan"] or {}
+    layer = next(iter(scan.get("critical_layers", ())), None)
+    depth = {} if layer is None else {"critical_layer": layer, "critical_depth": (layer + 1) / cell["layers"]}
+    return {"origin": cell["origin"], "location": scan.get("location"), "note": cell["note"] or None} | depth
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study(Result):
+    design: Design
+    cells: list[list[Cell]]  # by member and probe
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        for index, probe in enumerate(self.design.probes):
+            for member, cell in zip(self.design.members, (cells[index] for cells in self.cells), strict=True):
+                about = {"probe": probe.name, "family": member.family, "model": member.name, "step": member.step}
+                if "error" in cell:
+                    yield about | cell
+                for format, effects in cell.get("effects", {}).items():
+                    own = format == probe.format
+                    for version, figures in effects.items():
+                        published = member.published.get(version) if own and not index else None
+                        more = {"format": format, "version": version, "published": published, "anova": member.anova}
+                        pair = _of_the_pair(cell) if own and version == "finetuned" else {}
+                        yield about | {"parameters": cell["parameters"]} | more | figures | pair
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """A row for each probe, model, format and version; one with an `error` where a pair failed."""
+        columns = [*_ABOUT, *_FIGURES, *_OF_THE_PAIR]
+        return pd.DataFrame(self._records(), columns=columns).astype(_WHOLE_NUMBERS | _DECIMALS)
+
+    @cached_property
+    def gaps(self) -> pd.DataFrame:
+        """Every scenario's gap behind those rows."""
+        gaps = (row | {"scenario": s, "gap": gap} for row in self._records() for s, gap in row.get("gaps", {}).items())
+        table = pd.DataFrame(gaps, columns=[*_ABOUT, "anova", "scenario", "gap"])
+        return table.dropna(subset="gap").astype({"anova": bool, "gap": float})
+
+    @cached_property
+    def anova(self) -> pd.DataFrame:
+        return analysis.anova(self.gaps, self.design.settings.seed)
+
+    @cached_property
+    def trends(self) -> pd.DataFrame:
+        return analysis.trends(self.gaps)
+
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"{member.label} on {probe.name} failed: {cell['error']}"
+            for member, cells in zip(self.design.members, self.cells, strict=True)
+            for probe, cell in zip(self.design.probes, cells, strict=True)
+            if "error" in cell
+        ]
+
+    def headline(self) -> str:
+        origins = self.rows.dropna(subset="origin").groupby("probe", sort=False)["origin"]
+        lines = [
+            f"{probe}: " + "; ".join(f"{word} in {n} of {len(words)}" for word, n in words.value_counts().items()) + "."
+            for probe, words in origins
+        ]
+        lines += [
+            f"{r.probe} ({r.format}), {r.effect}: F({r.df1}, {r.df2}) = {r.F:.2f}, corrected p = {r.p_corrected:.2g}."
+            for r in self.anova.itertuples()
+        ]
+        lines += ["No ANOVA: it needs a pair in which both versions give usable answers."] * self.anova.empty
+        return "\n".join(lines + self.failures)
+
+    def table(self) -> pd.DataFrame:
+        shown = self.rows[["probe", "model", "step", "format", "version", *_FIGURES[:3], "published", "coverage"]]
+        shown = shown.join(self.rows[["verdict", "critical_depth"]])[self.rows["error"].isna()]
+        return shown.dropna(axis=1, how="all")
+
+    def to_dict(self) -> dict[str, Any]:
+        design = self.design
+        about = {"format_version": FORMAT_VERSION, "name": design.name, "description": design.description}
+        cells = [
+            {"model": member.name, "step": member.step, "probe": probe.name} | cell
+            for member, row in zip(design.members, self.cells, strict=True)
+            for probe, cell in zip(design.probes, row, strict=True)
+        ]
+        tables = {name: getattr(self, name) for name in ("rows", "anova", "trends", "failures")}
+        record = {"probes": design.probes, "settings": design.settings, "versions": versions(), "cells": cells}
+        return plain(about | {"summary": self.headline()} | tables | record)
+
+    def plot(self, ax: Any = None, *, kind: str = "deltas", probe: str | None = None) -> Any:
+        """One probe's "deltas" by model, Δ against "sizes" or "steps", or the critical "depths"."""
+        from isri.report import study_plots
+
+        return study_plots.plot(self.to_dict(), kind, probe, ax)
+
+    def save(self, folder: str | Path) -> Path:
+        """Write study.json, study.csv, anova.csv, trends.csv and report.html. Other results there move aside."""
+        from isri.report.page import render_study
+
+        folder, tables = output_folder(folder), {"study": self.rows, "anova": self.anova, "trends": self.trends}
+        record, report = self.to_json(), render_study(self.to_dict())
+        if not ((folder / "study.json").is_file() and (folder / "study.json").read_bytes() == record.encode()):
+            archive(folder, ["study.json", "report.html", *(f"{name}.csv" for name in tables)])
+        for name, table in tables.items():
+            with replacing(folder / f"{name}.csv") as partial:
+                spreadsheet(table).to_csv(partial, index=False)
+        write_text(folder / "report.html", report)
+        write_text(folder / "study.json", record)
+        return folder

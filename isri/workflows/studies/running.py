@@ -1,0 +1,80 @@
+"""`study`: every pair on every probe, here or on a cluster, with each finished cell kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from isri.cluster import connected
+from isri.engine.journal import PARTS, Journal, digest
+from isri.engine.pair import PairSource
+from isri.errors import InputError
+from isri.files import output_folder
+from isri.probing.probe import Probe
+from isri.progress import notice
+from isri.workflows.studies.cells import Cell, failure, run_member
+from isri.workflows.studies.findings import Study
+from isri.workflows.studies.spec import Design, Member, read_design
+
+
+def _keys(design: Design, member: Member) -> list[str]:
+    """For each probe, a hash of all that decides the cell. No weights are loaded for it."""
+    source = PairSource.find(member.pretrained, member.finetuned)
+    pair = digest(source.pretrained, source.finetuned, member.pretrained, member.finetuned)
+    placement = replace(member.placement, dtype=str(member.placement.dtype).removeprefix("torch."))
+    return [digest(pair, repr(placement), design.settings, probe) for probe in design.probes]
+
+
+def _finished(jobs: Sequence[Any], parts: Path | None, ray: str | None) -> Iterator[tuple[int, list[Cell]]]:
+    if ray is None or not jobs:
+        yield from enumerate(run_member(*job, parts) for job in jobs)
+        return
+    with connected(ray, [member.placement for member, *_ in jobs]) as cluster:
+        for index, cells in cluster.map(run_member, [(*job, None) for job in jobs]):
+            notice(f"{jobs[index][0].label} is back.")
+            yield index, [failure(cells)] * len(jobs[index][1]) if isinstance(cells, Exception) else cells
+
+
+def study(
+    source: str | Path | dict[str, Any],
+    out: str | Path | None = None,
+    *,
+    probes: Sequence[Probe | str | Path] | None = None,
+    ray: str | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    device_map: Any = None,
+    bits: int | None = None,
+) -> Study:
+    """Measure and scan each pair of a study.toml, a ready study, or a dict of the same form, on each of its probes.
+
+    With `out`, the results are saved there, and so are finished parts, from which the same call resumes. A pair that
+    fails is listed in `.failures`. `ray` is a cluster's address. The other arguments override the file.
+    """
+    placed = {"dtype": dtype, "device": device, "device_map": device_map, "bits": bits}
+    design = read_design(source, [probes] if isinstance(probes, str | Path | Probe) else list(probes or ()), placed)
+    journal = Journal(None if out is None else output_folder(out) / PARTS)
+    keys: list[list[str]] = []
+    cells: list[list[Any]] = []
+    for member in design.members:
+        try:
+            keys.append(_keys(design, member))
+            cells.append([journal.recall(key) for key in keys[-1]])
+        except (InputError, OSError) as error:
+            notice(f"{member.label} is left out: {error}")
+            keys.append([])
+            cells.append([failure(error)] * len(design.probes))
+    missing = {row: [i for i, cell in enumerate(found) if cell is None] for row, found in enumerate(cells)}
+    rows = [row for row in missing if missing[row]]
+    jobs = [(design.members[row], [design.probes[i] for i in missing[row]], design.settings) for row in rows]
+    for index, found in _finished(jobs, journal.folder, ray):
+        for column, cell in zip(missing[rows[index]], found, strict=True):
+            cells[rows[index]][column] = cell
+            if "error" not in cell and not cell["note"]:
+                journal.note(keys[rows[index]][column], cell)
+    result = Study(design, cells)
+    if out is not None:
+        result.save(out)
+    return result
