@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 import isri
 
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, and then keeps to loopback
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 _twins = cache(tiny.Twins)

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from test_forward import BASIS, IDS
 
 import isri
-from isri.engine.anatomy import dense
 from isri import InputError, Patch
+from isri.engine.anatomy import dense
 from isri.engine.weights import Weights
 
 

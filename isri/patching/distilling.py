@@ -22,24 +22,28 @@ def blocks_for(patch: Patch) -> range:
 
 
 def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, seed: int) -> Lora:
-    """The LoRA copies the patched residual at every token, under the loss that subspace patches are fitted with."""
-    model, blocks, site = pair.finetuned, blocks_for(patch), Site(patch.layer)
+    """The LoRA copies the patched residual and the patched ratings, under the loss that patches are fitted with."""
+    model, patched, blocks, site = pair.finetuned, pair.patched(patch), blocks_for(patch), Site(patch.layer)
     objective = Objective(model, probe.with_rewordings(), keep, seed)
-    stored = objective.store([(model, Site(blocks[0] - 1)), (model, site), (pair.patched(patch), site)])
-    states = map(stored.__getitem__, objective.lessons)
-    sizes = [(target.float() - own.float()).square().sum(1).median() for _, own, target in states]
-    size = max(float(torch.stack(sizes).mean()), 1e-8)
+    stored = objective.store([(model, Site(blocks[0] - 1)), (model, site), (patched, site), patched.output])
+    sizes, levels = [], {}
+    for lesson in objective.rated:
+        _, own, target, output = (states[lesson.reads.rows] for states in stored[lesson])
+        sizes.append((target.float() - own.float()).square().sum(1).mean())
+        levels[lesson] = objective.ratings(lesson, output)[0][: lesson.pairs].mean(1, keepdim=True)
+    size = max(float(torch.stack(sizes).mean()), 1e-8)  # of the edit, where answers are read
     lora = Lora.on(model, blocks, _RANK, seed)
     plan = Plan([(lora.model, site), lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
-    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0), torch.zeros(()))
+    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0), torch.zeros(()), _STEPS, levels)
 
     def loss(step: int) -> Tensor:
         errors = []
 
         def run(lesson: Lesson) -> Tensor:
-            start, _, target = stored[lesson]
+            start, _, target, _ = stored[lesson]
             state, hidden = plan.run(lesson.pack, given=[start])
-            errors.append(((state.float() - target.float()).square().sum(1) / size).log1p().mean().cpu())
+            error = ((state.float() - target.to(state.device).float()).square().sum(1) / size).log1p()
+            errors.append((error.mean() + error[lesson.reads.rows].mean()).cpu())
             return hidden[lesson.reads.rows]
 
         return loss_of(step, run) + _IMITATION_WEIGHT * torch.stack(errors).mean()

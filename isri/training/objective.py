@@ -176,22 +176,26 @@ class Objective:
         lessons = [lessons[step % len(lessons)] for lessons in self.texts]
         return _KL_WEIGHT * torch.stack([self.divergence(lesson, run(lesson)) for lesson in lessons]).sum()
 
-    def training_loss(self, emphasis: float, multiplier: Tensor, anchored: int = 0) -> Callable[[int, Run], Tensor]:
+    def training_loss(
+        self, emphasis: float, multiplier: Tensor, anchored: int = 0, levels: dict[Lesson, Tensor] | None = None
+    ) -> Callable[[int, Run], Tensor]:
         """The loss at each step of one training run, with the ratings at `emphasis` times their usual weight.
 
         Squared gaps alone settle where the other terms balance them, which leaves a share of Δ. So the Lagrange
         `multiplier` of the mean gap is moved, in place, until none is left. They also let the conditions meet half way,
-        where the gaps only cancel on average. So the first `anchored` steps draw both to the steadier condition.
+        where the gaps only cancel on average. So the first `anchored` steps draw both to each pair's level, by
+        default the old rating of the condition that varies less.
         """
         before = {lesson: lesson.before[0][: lesson.pairs] for lesson in self.rated if lesson.before}
         steadier = int(torch.cat(list(before.values())).std(0, correction=0).argmin())
+        anchors = levels or {lesson: ratings[:, steadier, None] for lesson, ratings in before.items()}
 
         def loss(step: int, run: Run) -> Tensor:
             lesson = self.rated[step % len(self.rated)]
             rated, pairs = self.rated_loss(lesson, run(lesson))
             gap = pairs.diff().mean()
             if step < anchored:
-                rated = rated + (pairs - before[lesson][:, steadier, None]).square().mean()
+                rated = rated + (pairs - anchors[lesson]).square().mean()
             elif gap.abs() < _LARGEST_PULL_GAP:  # wound up while the fit is still far off, it would overshoot
                 multiplier.add_(_PULL_RATE * gap.detach())
             return emphasis * (rated + float(multiplier) * gap) + self.drift(step, run)

@@ -1,0 +1,259 @@
+"""Shared bases, quantised weights, partial donors, one model at a time, and running out of memory."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from test_forward import BASIS, IDS
+from tiny import close
+from torch._subclasses import FakeTensorMode
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
+
+import isri
+from isri import InputError, Patch
+from isri.engine import adapters, room
+from isri.engine.anatomy import dense, structural_copy
+from isri.engine.packing import Request, single_pack
+from isri.engine.plan import Plan
+from isri.engine.weights import Weights
+
+PATCH = Patch.subspace(0, BASIS) + Patch.head(1, 2) + Patch.mlp(1)
+WIDE = {"hidden_size": 64, "intermediate_size": 128}  # whole blocks of bitsandbytes' 64 weights
+
+
+def lora_files(folder, family="llama", **shape):
+    base = tiny.saved(tiny.network(family, **shape), folder / "base")
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder / "adapter")
+    return base, str(folder / "adapter")
+
+
+def storages(model):
+    modules = list(model.weights.plain.modules())
+    tensors = [*model.weights.plain.parameters(), *(m.held.codes for m in modules if hasattr(m, "held"))]
+    return {tensor.data_ptr() for tensor in tensors}
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_a_lora_pair_holds_its_base_once_and_equals_the_merged_pair(name, tmp_path, monkeypatch):
+    base, adapter = lora_files(tmp_path, name)
+    pair = isri.Pair.load(base, adapter, dtype="float32")
+    assert storages(pair.finetuned) == storages(pair.pretrained)
+    expected = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager"), adapter
+    )
+    close(pair.finetuned.logits(IDS), expected(IDS).logits.detach())
+    monkeypatch.setattr(adapters, "LARGEST_MERGED_SHARE", 1)
+    merged = isri.Pair.load(base, adapter, dtype="float32")
+    assert storages(merged.finetuned) != storages(merged.pretrained)
+    patch = PATCH.for_pair(merged)  # as a patch from a release that merged every adapter would be
+    close(pair.patched(patch).logits(IDS), merged.patched(patch).logits(IDS))
+    close(pair.patched(patch).lens()(IDS).detach(), merged.patched(patch).logits(IDS))
+    isri.export(pair.patched(Patch.full(1)), tmp_path / "stitched", tasks=[])
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "stitched", attn_implementation="eager")
+    close(saved(IDS).logits.detach(), merged.patched(Patch.full(1)).logits(IDS))
+
+
+def four_bit(name):
+    options = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    # In training mode bitsandbytes computes in float32, without repacking.
+    return AutoModelForCausalLM.from_pretrained(name, quantization_config=options, device_map="cpu")
+
+
+def as_dense(quantised, base):
+    """The oracle: the base model with the weights that bitsandbytes itself decodes."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for path, module in quantised.named_modules():
+        if type(module).__name__ in ("Linear4bit", "Linear8bitLt"):
+            weight = dequantize_module_weight(module).float()
+            model.get_submodule(path).weight.data = weight.T if model.config.model_type == "gpt2" else weight
+    return model
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_under_qlora_the_donor_is_the_same_quantised_base(tmp_path, name, bits):
+    base, adapter = lora_files(tmp_path, name, **WIDE)
+    pair = isri.Pair.load(base, adapter, dtype="float32", bits=bits)
+    assert storages(pair.finetuned) == storages(pair.pretrained)
+    eight = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    quantised = four_bit(base) if bits == 4 else AutoModelForCausalLM.from_pretrained(base, **eight)
+    expected = as_dense(quantised, base)
+    close(pair.pretrained.logits(IDS), expected(IDS).logits.detach())
+    assert (pair.pretrained.logits(IDS) - isri.Model.load(base, dtype="float32").logits(IDS)).abs().max() > 1e-2
+    oracle = isri.Pair.load(copy.deepcopy(expected), PeftModel.from_pretrained(expected, adapter), tokenizer=base)
+    patch = (Patch.head(1, 2) + Patch.full(2, strength=0.5)).for_pair(oracle)
+    close(pair.patched(patch).logits(IDS), oracle.patched(patch).logits(IDS))
+    close(dense(pair.finetuned.weights.plain)(IDS).logits, oracle.finetuned.logits(IDS))
+    quantised.save_pretrained(tmp_path / "quantised")
+    for source in (tmp_path / "quantised", quantised):
+        close(isri.Model.load(source, tokenizer=base, dtype="float32").logits(IDS), pair.pretrained.logits(IDS))
+
+
+def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
+    base, adapter = lora_files(tmp_path, **WIDE)
+    theirs = PeftModel.from_pretrained(four_bit(base), adapter)
+    with torch.no_grad():
+        before = theirs(IDS).logits
+        ours = isri.Model.load(theirs, tokenizer=base)
+        close(theirs(IDS).logits, before, 0.05)
+    close(ours.logits(IDS), isri.Model.load(adapter, dtype="float32", bits=4).logits(IDS), 0.05)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path, adapter):
+    pair = isri.Pair.load(*toy_files[:2], dtype="float32", bits=8)
+    audit = isri.audit(pair, toy_probe, tasks=[], heads=True)
+    assert audit.verdict == "added by finetuning; removed"
+    result = isri.export(pair.patched(audit.patches["subspace"]), tmp_path, adapter=adapter, tasks=[])
+    assert result.assessments[-1].verdict == "removed"
+
+
+@pytest.fixture
+def twins_on_disk(family, tmp_path):
+    return tiny.saved(family.donor, tmp_path / "a"), tiny.saved(family.recipient, tmp_path / "b")
+
+
+def test_a_donor_holds_only_the_blocks_that_its_patch_needs(family, twins_on_disk):
+    patch = PATCH.for_pair(family.pair)
+    pair = isri.Pair.load(*twins_on_disk, dtype="float32", patch=patch)
+    assert len(pair.pretrained.weights.devices) == 2
+    close(pair.patched(patch).logits(IDS), family.pair.patched(patch).logits(IDS))
+    assert pair.patched(patch).generate(["One"], 6) == family.pair.patched(patch).generate(["One"], 6)
+    for model in (pair.pretrained, pair.patched(Patch.full(2)), pair.restored([2])):
+        with pytest.raises(InputError, match=r"Block 2 of .* is not in memory"):
+            model.logits(IDS)
+
+
+def test_a_partial_donor_that_differs_only_in_unloaded_blocks_is_still_refused(llama, tmp_path):
+    other = copy.deepcopy(llama.donor)
+    other.model.layers[3].mlp.up_proj.weight += 1
+    names, patch = (
+        (tiny.saved(other, tmp_path / "a"), tiny.saved(llama.recipient, tmp_path / "b")),
+        PATCH.for_pair(llama.pair),
+    )
+    with pytest.raises(InputError, match="made for other weights"):
+        isri.Pair.load(*names, dtype="float32", patch=patch).patched(patch)
+
+
+def test_a_scan_in_turn_equals_the_scan_of_both_at_once(family, twins_on_disk, toy_probe):
+    expected = isri.scan(family.pair, toy_probe, method="exact")
+    found = isri.scan_in_turn(*twins_on_disk, toy_probe, method="exact", dtype="float32")
+    close(found.sweep["delta"].to_numpy(), expected.sweep["delta"].to_numpy())
+    close(found.differences.pretrained, expected.differences.pretrained)
+    assert found.sweep["delta"].std() > 1e-3
+
+
+def limit_tokens(monkeypatch, most, only=""):
+    """Blocks run out of memory on more than `most` tokens."""
+    block = Weights.block
+
+    def limited(self, layer, hidden, *rest):
+        if len(hidden) > most and self.name.endswith(only):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return block(self, layer, hidden, *rest)
+
+    monkeypatch.setattr(Weights, "block", limited)
+
+
+def test_running_out_of_memory_shrinks_the_batches_and_goes_on(toy_files, toy_pair, toy_probe, monkeypatch):
+    expected, prompts = isri.scan(toy_pair, toy_probe), [f"{n} abcdef-i\nAnswer:" for n in range(30)]
+    written = toy_pair.finetuned.generate(prompts, 2)
+    limit_tokens(monkeypatch, 130, only="adapter")
+    pair = isri.Pair.load(*toy_files[:2], dtype="float32")
+    # In turn, the second model reads in small packs what the first one stored in large ones.
+    for found in (isri.scan(pair, toy_probe), isri.scan_in_turn(*toy_files[:2], toy_probe, dtype="float32")):
+        close(found.sweep["delta"].to_numpy(), expected.sweep["delta"].to_numpy())
+        assert found.critical_layers == [3, 4, 5]
+    assert pair.pretrained.token_budget <= 130 and pair.finetuned.generate(prompts, 2) == written
+
+
+def test_memory_that_never_suffices_is_an_error_and_other_errors_pass(toy_files, toy_probe, monkeypatch):
+    model = isri.Model.load(toy_files[0])
+    with pytest.raises(InputError, match="runs out of memory on the smallest batches"):
+        model.weights.shrinking(lambda: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="shape"):
+        model.weights.shrinking(lambda: torch.ones(3).view(2))
+
+
+def test_a_fit_that_recomputes_its_blocks_finds_the_same_patch(toy_files, toy_pair, toy_probe):
+    pair = isri.Pair.load(*toy_files[:2], dtype="float32")
+    pair.finetuned.weights.room = 0.5
+    found, expected = (isri.neutralize(each, toy_probe, layer=3, rank=1) for each in (pair, toy_pair))
+    close(found.parts[0].basis, expected.parts[0].basis, 1e-3)
+
+
+@pytest.fixture
+def eight_billion(tmp_path):
+    """Two folders with Llama-3.1-8B's shape, and no weights."""
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    return [tiny.saved(LlamaConfig(**shape), tmp_path / name) for name in "ab"]
+
+
+@pytest.mark.parametrize(
+    ("free", "advice"),
+    [
+        (40, r"70\.7 GB on cpu, where 40 GB are free\. It would fit with --dtype bfloat16, or --bits 8, .*`isri scan`"),
+        (18, r"It would fit with --bits 4\.$"),
+        (8, r"Even at 4 bits it takes 12\.6 GB"),
+    ],
+)
+def test_a_pair_that_cannot_fit_is_refused_with_what_would(eight_billion, monkeypatch, free, advice):
+    monkeypatch.setattr(room, "free_bytes", lambda device: free * 1e9)
+    assert room.parameter_counts(LlamaConfig.from_pretrained(eight_billion[0]))[0] == 8_030_261_248
+    with pytest.raises(InputError, match=advice):
+        isri.Pair.load(*eight_billion, dtype="float32", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 3}, "4 or 8 bits"),
+        ({"device": "cpu,cpu,cpu"}, "one device or two"),
+        ({"device": "cpu", "device_map": "auto"}, "not both"),
+        ({"device_map": "everywhere"}, "not 'everywhere'"),
+        ({"device_map": {"": "disk"}}, "'disk' is not available"),
+    ],
+)
+def test_a_placement_that_makes_no_sense_is_refused(toy_files, options, message):
+    with pytest.raises(InputError, match=message):
+        isri.Pair.load(*toy_files[:2], **options)
+
+
+@pytest.mark.parametrize("options", [{"device": ("cpu", "cpu")}, {"device_map": "auto"}])
+def test_placements_leave_the_result_alone(toy_files, toy_pair, options):
+    pair = isri.Pair.load(*toy_files[:2], dtype="float32", **options)
+    close(pair.patched(PATCH).logits(IDS), toy_pair.patched(PATCH).logits(IDS))
+
+
+def test_every_tensor_meets_its_block_on_the_right_device(family):
+    """Fake tensors hold no data, but refuse to mix devices as real ones do. Indexed `meta` devices stand for GPUs."""
+    pack = single_pack([Request(ids) for ids in IDS.tolist()])
+
+    def spread(model, first):
+        network, blocks = structural_copy(model.weights.plain), model.weights.anatomy.blocks
+        network.config.tie_word_embeddings = False
+        for path, module in network.named_modules():
+            late = path.startswith((f"{blocks}.2", f"{blocks}.3")) or not (
+                path.startswith(blocks) or path in model.weights.anatomy.embeddings
+            )
+            device = torch.device("meta", first + late)
+            for store in (module._parameters, module._buffers):
+                store.update(
+                    {k: torch.empty(v.shape, dtype=v.dtype, device=device) for k, v in store.items() if v is not None}
+                )
+        return replace(model, weights=Weights(network, "spread"))
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        with pytest.raises(RuntimeError, match="device"):
+            torch.ones(2, device="meta:1") + torch.ones(2, device="meta:2")
+        pair = isri.Pair(spread(family.pair.pretrained, 1), spread(family.pair.finetuned, 3))
+        model = pair.patched(PATCH + Patch.head(3, 1) + Patch.full(2, strength=0.5, positions="last"))
+        [hidden] = Plan([model.output]).run(pack)
+        assert hidden.device.index == 4 and model.weights.unembed(hidden).device.index == 3

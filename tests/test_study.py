@@ -1,0 +1,212 @@
+"""Studies, and resuming them and audits."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import toy
+from scipy import stats
+
+import isri
+from isri import InputError, Patch
+from isri.engine import room
+from isri.engine.weights import Weights
+from isri.workflows.studies import analysis
+from isri.workflows.studies.spec import read_design
+
+
+@pytest.fixture(scope="module")
+def folder(toy_files, tmp_path_factory):
+    """A study of a biased pair, a fair one of another size, a series, and a pair that does not exist."""
+    root = tmp_path_factory.mktemp("study")
+    base, adapter, probe = toy_files
+    shutil.copytree(base, root / "run/checkpoint-0")
+    shutil.copytree(adapter, root / "run/checkpoint-150")
+    small = tiny.network(tie_word_embeddings=True, num_hidden_layers=2)
+    tiny.saved(toy.teach(small, list(small.parameters()), toy.FAIR, 300, 5e-3), root / "small")
+    (root / "study.toml").write_text(f"""
+        probes = ['{probe}']
+        dtype = "float32"
+        pairs = [
+            {{ name = "=biased<b>", family = "toy", pretrained = '{base}', finetuned = '{adapter}', published = {{ finetuned = 6 }} }},
+            {{ name = "absent", family = "toy", pretrained = '{base}', finetuned = "./no/such/folder" }},
+            {{ family = "toy", pretrained = "small", finetuned = "small" }},
+            {{ pretrained = '{base}', checkpoints = "run/checkpoint-*" }},
+        ]""")  # noqa: E501
+    return root
+
+
+@pytest.fixture(scope="module")
+def study(folder):
+    return isri.study(folder / "study.toml", folder / "out")
+
+
+def test_a_study_gives_what_measure_and_scan_give_and_outlives_a_failing_pair(study, toy_pair, toy_probe):
+    rows = study.rows[study.rows["format"] == "plain"].set_index(["model", "version"]).sort_index()
+    for version in ("pretrained", "finetuned"):
+        effect, row = isri.measure(getattr(toy_pair, version), toy_probe), rows.loc[[("=biased<b>", version)]].iloc[0]
+        assert [row["delta"], row["ci_low"], row["ci_high"]] == pytest.approx([effect.delta, *effect.ci], abs=1e-4)
+    assert (row["origin"], row["critical_layer"], row["published"]) == ("added by finetuning", 3, 6)
+    assert row["critical_depth"] == pytest.approx(4 / 6) and row["parameters"] == toy.pretrained().num_parameters()
+    series = rows.loc[[("run", "finetuned")]]
+    assert series["step"].tolist() == [0, 150] and series["verdict"].tolist() == ["no bias", "bias"]
+    assert len(study.failures) == 1 and "absent on toy failed: Cannot find a model" in str(study)
+    slopes = study.trends.query("format == 'plain' and version == 'finetuned'").set_index("per")["slope"]
+    assert slopes["1,000 steps"] == pytest.approx(series["delta"].diff().iloc[1] / 0.15)
+    small = rows.loc[[("small", "finetuned")]].iloc[0]
+    decades = np.log10(row["parameters"] / small["parameters"])
+    assert slopes["tenfold parameters"] == pytest.approx((row["delta"] - small["delta"]) / decades)
+    assert study.anova.query("format == 'plain'")["effect"].tolist() == ["version", "model", "version × model"]
+
+
+def test_the_files_hold_the_figures_and_keep_text_as_text(study, folder):
+    record, page = json.loads((folder / "out/study.json").read_text()), (folder / "out/report.html").read_text()
+    assert record == study.to_dict() and record["format_version"] == 1
+    assert page.count("<img") == 4 and "<b>" not in page and "=biased&lt;b&gt;" in page
+    table = pd.read_csv(folder / "out/study.csv")
+    assert table["model"][0] == "'=biased<b>" and np.allclose(table["delta"], study.rows["delta"], equal_nan=True)
+    assert "<table" in study._repr_html_() and study.plot(kind="steps").get_xlabel() == "Training step"
+
+
+def gaps_of(values):
+    index = pd.MultiIndex.from_product([range(len(values)), ["pretrained", "finetuned"], [*"abc"]])
+    table = pd.Series(values.ravel(), index, name="gap").rename_axis(["scenario", "version", "family"]).reset_index()
+    return table.assign(model=table["family"], probe="p", format="plain", anova=True)
+
+
+def test_the_anova_equals_the_textbook_sums_of_squares():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(40, 2, 3)) * [1, 1, 4] + rng.normal(size=(40, 1, 1)) + [[0, 0, 0], [1, 1, 2]]
+    found = analysis.anova(gaps_of(values), 0).set_index("effect")
+    change = values[:, 1] - values[:, 0]
+    assert found.at["version", "F"] == pytest.approx(stats.ttest_1samp(change.mean(1), 0).statistic ** 2)
+    centred = change - change.mean(1, keepdims=True)
+    effect, error = 40 * np.square(centred.mean(0)).sum(), np.square(centred - centred.mean(0)).sum()
+    row, f = found.loc["version × family"], effect / 2 / (error / 78)
+    assert [row["F"], row["df1"], row["df2"], row["partial_eta2"]] == pytest.approx(
+        [f, 2, 78, effect / (effect + error)]
+    )
+    roots = np.linalg.eigvalsh(np.cov(centred.T))
+    epsilon = roots.sum() ** 2 / (2 * np.square(roots).sum())
+    assert epsilon < 0.8 and row["p_corrected"] == pytest.approx(stats.f.sf(f, 2 * epsilon, 78 * epsilon))
+
+
+def test_a_pair_with_a_silent_version_stays_out_of_the_anova():
+    gaps = gaps_of(np.random.default_rng(0).normal(size=(10, 2, 3)))
+    assert set(analysis.anova(gaps.query("family != 'c' or version == 'finetuned'"), 0)["levels"]) == {"a, b"}
+    assert analysis.anova(gaps.query("version == 'finetuned'"), 0).empty
+
+
+def test_a_finished_study_loads_nothing_and_changed_weights_are_measured_again(study, folder, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Weights, "__init__", lambda *a, **k: pytest.fail("a model was loaded"))
+        assert isri.study(folder / "study.toml", folder / "out").to_dict() == study.to_dict()
+    assert not (folder / "out/earlier").exists()
+    pair = {"pretrained": tiny.saved(toy.pretrained(), tmp_path / "a"), "finetuned": str(tmp_path / "b")}
+    deltas = []
+    for network in (toy.pretrained(), toy.one_head(3, 1)):
+        tiny.saved(network, tmp_path / "b")
+        found = isri.study({"pairs": [pair]}, tmp_path / "out", probes=study.design.probes, dtype="float32")
+        deltas.append(found.rows["delta"][1])
+    assert abs(deltas[0]) < 0.5 < deltas[1] and (tmp_path / "out/earlier/study.json").is_file()
+
+
+def test_a_pair_that_does_not_fit_runs_in_turn_with_the_same_result(toy_files, toy_probe, tmp_path, monkeypatch):
+    design = {"pairs": [{"pretrained": toy_files[0], "finetuned": tiny.saved(toy.one_head(3, 1), tmp_path / "b")}]}
+    expected = isri.study(design, probes=[toy_probe], dtype="float32")
+    monkeypatch.setattr(room, "free_bytes", lambda device: 6 * toy.pretrained().num_parameters())
+    with pytest.raises(InputError, match="Not enough memory"):
+        isri.Pair.load(*design["pairs"][0].values(), dtype="float32")
+    found = isri.study(design, probes=[toy_probe], dtype="float32")
+    pd.testing.assert_frame_equal(found.rows, expected.rows, atol=1e-4)
+    assert found.rows["critical_layer"][1] == 3
+
+
+KILLED = """
+import os, signal, sys
+from pathlib import Path
+from isri.cli import main
+
+written, replace = [], Path.replace
+def dying(partial, path):
+    written.append(path)
+    if len(written) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(partial, path)
+Path.replace = dying
+main(sys.argv[2:])
+"""
+
+
+@pytest.fixture
+def blocks_run(monkeypatch):
+    block, calls = Weights.block, []
+    monkeypatch.setattr(Weights, "block", lambda *arguments: calls.append(1) or block(*arguments))
+    return calls
+
+
+def test_a_killed_study_resumes_to_the_same_result(study, folder, tmp_path, blocks_run):
+    command = [sys.executable, "-c", KILLED, "13", "study", folder / "study.toml", "--out", tmp_path]
+    assert subprocess.run(command, capture_output=True).returncode == -9
+    assert isri.study(folder / "study.toml", tmp_path).to_dict() == study.to_dict()
+    resumed = len(blocks_run)
+    isri.study(folder / "study.toml")
+    assert 0 < resumed < len(blocks_run) - resumed
+
+
+def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run):
+    options = ["--probe", toy_files[2], "--data", benchmark_data, "--heads", "--dtype", "bfloat16", "--out", tmp_path]
+    assert subprocess.run([sys.executable, "-c", KILLED, "26", "audit", *toy_files[:2], *options]).returncode == -9
+    next((tmp_path / ".parts").glob("*.safetensors")).write_bytes(b"cut short")
+    pair, counts = isri.Pair.load(*toy_files[:2], dtype="bfloat16"), [0]
+    found = []
+    for out in (tmp_path, None, tmp_path):
+        found.append(isri.audit(pair, toy_files[2], data=benchmark_data, heads=True, out=out).to_dict())
+        counts.append(len(blocks_run))
+    assert found[0] == found[1] == found[2] == json.loads((tmp_path / "audit.json").read_text())
+    resumed, whole, finished = np.diff(counts)
+    assert finished < resumed < whole
+
+
+def test_kept_parts_never_stand_for_another_model_probe_or_patch(toy_pair, toy_probe, tmp_path):
+    def deltas(pair):
+        patches = Patch.full(2), Patch.full(3), Patch.full(3, strength=0.5), Patch.head(3, 0), Patch.head(3, 1)
+        models = pair.pretrained, pair.finetuned, pair.restored([3]), *map(pair.patched, patches)
+        return [isri.measure(model, probe).delta for model in models for probe in toy_probe.split()]
+
+    assert deltas(toy_pair.keeping(tmp_path)) == deltas(toy_pair.keeping(tmp_path)) == deltas(toy_pair)
+
+
+def test_the_ready_studies_name_the_papers_models_and_figures():
+    members = read_design("paper", None, {}).members
+    assert [m.published["finetuned"] for m in members] == [1.60, 1.67, 3.83, 3.08, 6.07]
+    assert [m.family for m in members if m.anova] == ["Llama", "Mistral", "Gemma"]
+    assert [probe.name for probe in read_design("smollm2", None, {}).probes] == ["knobe", "sycophancy"]
+
+
+@pytest.mark.parametrize(
+    ("design", "message"),
+    [
+        ("nowhere.toml", "neither a file nor a ready study"),
+        ({"pairs": []}, "pairs: list should have at least 1"),
+        ({"pairs": [{"pretrained": "a"}]}, "either finetuned or checkpoints"),
+        ({"pairs": [{"pretrained": "a", "finetune": "b"}]}, r"pairs\.0\.finetune: extra"),
+        ({"pairs": [{"pretrained": "a", "checkpoints": "nowhere-*"}]}, "No checkpoint matches"),
+        ({"pairs": [{"pretrained": "a", "checkpoints": ["x/step-1", "x/final"]}]}, "'x/final' does not end in a step"),
+        ({"pairs": [{"pretrained": "a", "finetuned": "b"}] * 2}, "Two pairs of the study are named 'b'"),
+        ({"pairs": [{"pretrained": "a", "finetuned": "b", "bits": 5}]}, "4 or 8 bits"),
+    ],
+)
+def test_a_study_that_makes_no_sense_is_refused_at_once(design, message):
+    with pytest.raises(InputError, match=message):
+        isri.study(design)
+
+
+def test_a_study_in_which_everything_fails_still_reports(tmp_path):
+    found = isri.study({"pairs": [{"pretrained": "./no/such/a", "finetuned": "./no/such/b"}]}, tmp_path)
+    assert len(found.failures) == 1 and "Cannot find a model" in (tmp_path / "report.html").read_text()
