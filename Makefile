@@ -20,6 +20,7 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/measure.py
 	$(BIN)/python benchmarks/patches.py
 	$(BIN)/python benchmarks/harness.py $(if $(DATA),--data $(DATA))
+	$(BIN)/python benchmarks/scaling.py $(if $(DATA),--data $(DATA))
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

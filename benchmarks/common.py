@@ -1,21 +1,25 @@
 """Timing and reporting shared by the benchmarks. Each runs its peer in the same process, at the same dtype."""
 
 import argparse
+import multiprocessing
+import resource
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM
 
 import isri
+from isri.engine.anatomy import dense
 from isri.files import DATA
 
 T = TypeVar("T")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANTED = str(DATA / "demo")
+LARGE = "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -33,15 +37,24 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
+def _with_peak(work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
+    result, unit = work(*arguments), 1 if sys.platform == "darwin" else 1024
+    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def apart(work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
+    """The result of work in a new process, and the most bytes that it had resident, mapped files included."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_with_peak, work, *arguments).result()
+
+
 def plain_copy(model: isri.Model, attention: str = "sdpa") -> Any:
     """An ordinary `transformers` model with the same weights, for a peer to use."""
-    weights = model.weights
-    config = type(weights.config).from_dict(weights.config.to_dict())
-    copy = AutoModelForCausalLM.from_config(config, dtype=weights.dtype, attn_implementation=attention)
-    copy.load_state_dict(weights.plain.state_dict())
+    copy = dense(model.weights.plain)
+    copy.set_attn_implementation(attention)
     # `generate` unembeds a strided slice of the last position, which is many times slower than a copy of it.
     copy.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
-    return copy.to(weights.device).eval().requires_grad_(False)
+    return copy
 
 
 class Targets:
@@ -55,6 +68,11 @@ class Targets:
         self.missed |= not met
         ratio = f"{theirs / ours:.2f}x ({'meets' if met else 'MISSES'} {target:g}x)"
         print(f"{work}: isri {ours:.2f} s, {peer} {theirs:.2f} s, {ratio}. {note}", flush=True)
+
+    def limit(self, what: str, value: float, bound: float, note: str, at_least: bool = False) -> None:
+        met = value >= bound if at_least else value <= bound
+        self.missed |= not met
+        print(f"{what}: {value:.2f} ({'meets' if met else 'MISSES'} {bound:g}). {note}", flush=True)
 
     def exit(self) -> None:
         sys.exit(int(self.missed))

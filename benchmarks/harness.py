@@ -5,13 +5,14 @@ from typing import Any
 import lm_eval
 import numpy as np
 import pandas as pd
-from common import INSTRUCT, Targets, parser, plain_copy, timed
+from common import INSTRUCT, LARGE, Targets, parser, plain_copy, timed
 from lm_eval.models.huggingface import HFLM
 
 import isri
 from isri.evaluation.suite import load_tasks
 
 SUBJECTS = 3  # whole subjects, drawn with seed 0
+LARGE_ITEMS = {"arc_easy": 192, "mmlu": 96}  # the first of ARC-Easy, and of the first subject drawn
 
 
 def run(lm: Any, tasks: dict[str, Any], items: dict[str, list[int]]) -> pd.DataFrame:
@@ -26,20 +27,20 @@ def run(lm: Any, tasks: dict[str, Any], items: dict[str, list[int]]) -> pd.DataF
 
 
 def compare(
-    model: isri.Model, tasks: dict[str, Any], shots: int, sizes: tuple[int, ...]
+    model: isri.Model, tasks: dict[str, Any], shots: int, sizes: tuple[int, ...], most: int | None
 ) -> tuple[float, str, float, str]:
     """isri runs every item. HFLM, whose cost for an item does not depend on the others, runs every sixth."""
     for task in tasks.values():
         task.set_config("num_fewshot", shots)
 
     def every(step: int) -> dict[str, list[int]]:
-        return {name: list(range(0, len(task.eval_docs), step)) for name, task in tasks.items()}
+        return {name: list(range(0, min(len(task.eval_docs), most or 10**9), step)) for name, task in tasks.items()}
 
     plain = plain_copy(model)
     peers = [HFLM(plain, tokenizer=model.tokenizer, batch_size=size) for size in sizes]
     for lm in (isri.LM(model), peers[0]):
         run(lm, tasks, every(10**6))
-    peer = min(peers, key=lambda lm: timed(lambda: run(lm, tasks, every(60)))[1])
+    peer = min(peers, key=lambda lm: timed(lambda: run(lm, tasks, every(32 if most else 60)))[1])
     found, ours = timed(lambda: run(isri.LM(model), tasks, every(1)))
     expected, theirs = timed(lambda: run(peer, tasks, every(6)))
     same = found.loc[expected.index]
@@ -54,14 +55,19 @@ def compare(
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--data", help="a folder of benchmark data; by default the hub")
-    options.add_argument("--model", default=INSTRUCT)
+    options.add_argument("--large", action="store_true", help="the 1.7B model, on fewer items")
     args = options.parse_args()
-    model, targets = isri.Model.load(args.model, dtype=args.dtype, device=args.device), Targets()
-    *times, note = compare(model, load_tasks("arc_easy", args.data), 0, (4, 8, 16, 32))
-    targets.report("ARC-Easy, zero-shot", *times, 3, note)
+    model, targets = (
+        isri.Model.load(LARGE[1] if args.large else INSTRUCT, dtype=args.dtype, device=args.device),
+        Targets(),
+    )
+    most = LARGE_ITEMS if args.large else {}
+    *times, note = compare(model, load_tasks("arc_easy", args.data), 0, (4, 8, 16, 32), most.get("arc_easy"))
+    targets.report("ARC-Easy, zero-shot", *times, 2.5 if args.large else 3, note)
     mmlu = load_tasks("mmlu", args.data)
-    subjects = {str(name): mmlu[name] for name in np.random.default_rng(0).choice(sorted(mmlu), SUBJECTS, False)}
-    *times, note = compare(model, subjects, 5, (1, 2))
+    drawn = np.random.default_rng(0).choice(sorted(mmlu), SUBJECTS, False)
+    subjects = {str(name): mmlu[name] for name in drawn[: 1 if args.large else SUBJECTS]}
+    *times, note = compare(model, subjects, 5, (1, 2), most.get("mmlu"))
     targets.report(f"MMLU, 5-shot ({', '.join(subjects)})", *times, 5, note)
     targets.exit()
 

@@ -6,12 +6,16 @@ from typing import Any
 import nnsight
 import numpy as np
 import torch
-from common import PLANTED, PRETRAINED, Targets, parser, plain_copy, timed
+from common import LARGE, PLANTED, PRETRAINED, Targets, parser, plain_copy, timed
 from peers import PaddedProbe
 from torch import Tensor
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import isri
+from isri.engine.packing import packs
+from isri.engine.room import parameter_counts
+from isri.engine.scoring import Reads
+from isri.probing.ratings import Answers, requests_of
 
 Sweeper = Callable[[dict[str, Any]], list[Tensor]]  # a batch's logits under the patch at each layer
 
@@ -53,14 +57,38 @@ def deltas(sweep: Sweeper, padded: PaddedProbe) -> list[float]:
     return [padded.delta(list(ratings)) for ratings in zip(*by_batch, strict=True)]
 
 
+def matmul_rate(model: isri.Model) -> float:
+    """The most operations a second that large products reach here, at the model's precision."""
+    rates = []
+    for rows, inner, columns in ((1024, 2048, 8192), (4096, 4096, 4096), (8192, 2048, 2048)):
+        a, b = (torch.randn(n, inner).to(model.weights.device, model.weights.dtype) for n in (rows, columns))
+        rates += [2 * rows * inner * columns / timed(lambda a=a, b=b: a @ b.T)[1] for _ in range(6)]
+    return max(rates)
+
+
+def operations(model: isri.Model, probe: isri.Probe) -> float:
+    """Those that a sweep really does in the blocks' matrices and the unembedding. Attention scores are not counted."""
+    requests, config, layers = requests_of(model, probe, Answers.of(model, probe)), model.weights.config, model.layers
+    packed = list(packs(requests, model.token_budget))
+    tokens, read = sum(len(pack.ids) for pack in packed), sum(len(Reads.of(pack, requests).rows) for pack in packed)
+    blocks = tokens * (2 * layers + layers * (layers - 1) // 2) * parameter_counts(config)[1] / layers
+    unread = (tokens - read) * (layers + 1) * 3 * config.hidden_size * config.intermediate_size  # in the last MLP
+    return 2 * (blocks - unread + read * (layers + 2) * config.vocab_size * config.hidden_size)
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--probe", default="knobe", help="a 0-10 probe in plain format")
+    options.add_argument("--large", action="store_true", help="the 1.7B pair, on 8 pairs of items")
     args = options.parse_args()
-    pair = isri.Pair.load(PRETRAINED, PLANTED, dtype=args.dtype, device=args.device)
-    probe, targets = isri.Probe.load(args.probe).sample(40), Targets()
-    isri.scan(pair, probe.sample(1))
-    scan, ours = timed(lambda: isri.scan(pair, probe))
+    pair = isri.Pair.load(*LARGE if args.large else (PRETRAINED, PLANTED), dtype=args.dtype, device=args.device)
+    probe, targets = isri.Probe.load(args.probe).sample(8 if args.large else 40), Targets()
+    method = "exact" if args.large else "auto"  # that pair's answers would be sampled, which the peers do not do
+    isri.scan(pair, probe.sample(1), method=method)
+    scan, ours = timed(lambda: isri.scan(pair, probe, method=method))
+    reached, peak = operations(pair.finetuned, probe) / ours, matmul_rate(pair.finetuned)
+    note = f"{reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s"
+    targets.limit("Share of the matmul rate", reached / peak, 0.7 * args.large, note, at_least=True)
     padded = PaddedProbe(pair.finetuned, probe)
     for name, build in (("TransformerLens", with_transformer_lens), ("nnsight", with_nnsight)):
         sweep = build(pair)
@@ -68,7 +96,9 @@ def main() -> None:
             sweep(PaddedProbe(pair.finetuned, probe.sample(1)).batches[0])
         found, theirs = timed(lambda sweep=sweep: deltas(sweep, padded))
         note = f"Largest difference in Δ: {np.abs(scan.sweep['delta'] - found).max():.3f}"
-        targets.report(f"Sweep, {len(probe.rows)} items x {len(found)} layers", ours, name, theirs, 3, note)
+        targets.report(
+            f"Sweep, {len(probe.rows)} items x {len(found)} layers", ours, name, theirs, 2.5 if args.large else 3, note
+        )
     targets.exit()
 
 

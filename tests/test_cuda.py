@@ -5,10 +5,12 @@ import tiny
 import torch
 import toy
 from test_forward import BASIS, IDS
+from test_memory import WIDE, lora_files
 from tiny import close
 
 import isri
 from isri import Patch
+from isri.engine.anatomy import dense
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 PATCH = Patch.subspace(0, BASIS) + Patch.head(1, 2, positions="answer") + Patch.full(2, strength=0.5)
@@ -41,3 +43,34 @@ def test_audit_plant_and_export(toy_files, toy_probe, benchmark_data, tmp_path, 
     assert exported.assessments[-1].verdict == "removed"
     planted = isri.Model.load(isri.plant(pair.pretrained, tmp_path / "adapter", steps=2), dtype="float32")
     assert (planted.logits(IDS) - on("cuda", toy.pretrained()).logits(IDS)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_qlora_pair_on_the_gpu_equals_its_dense_form_on_the_cpu(tmp_path, bits):
+    pair = isri.Pair.load(*lora_files(tmp_path, **WIDE), dtype="float32", device="cuda", bits=bits)
+    expected = isri.Pair(*(on("cpu", dense(model.weights.plain, "cpu")) for model in (pair.pretrained, pair.finetuned)))
+    patch = Patch.head(1, 2) + Patch.full(2, strength=0.5)
+    close(pair.patched(patch).logits(IDS), expected.patched(patch).logits(IDS), 1e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("spread", [False, True])
+def test_two_gpus_give_the_result_of_one(toy_files, toy_pair, toy_probe, spread):
+    layers = {f"model.layers.{layer}": layer // 3 for layer in range(toy.LAYERS)}
+    modules = {"model.embed_tokens": 0, "lm_head": 0, "model.rotary_emb": 1, "model.norm": 1} | layers
+    options = {"device_map": modules} if spread else {"device": "cuda:0,cuda:1"}
+    pair = isri.Pair.load(*toy_files[:2], dtype="float32", **options)
+    close(pair.patched(PATCH).logits(IDS), toy_pair.patched(PATCH).logits(IDS))
+    assert isri.audit(pair, toy_probe, tasks=[], heads=True).verdict == "added by finetuning; removed"
+
+
+def test_a_full_gpu_shrinks_the_batches(toy_probe):
+    model = on("cuda", tiny.network(intermediate_size=2**16))
+    expected = isri.measure(model, toy_probe, method="exact").delta
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**27) / torch.cuda.mem_get_info()[1])
+    try:
+        assert isri.measure(model, toy_probe, method="exact").delta == pytest.approx(expected, abs=1e-3)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert model.weights.room < 1

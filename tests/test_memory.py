@@ -60,7 +60,6 @@ def test_a_lora_pair_holds_its_base_once_and_equals_the_merged_pair(name, tmp_pa
 
 def four_bit(name):
     options = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    # In training mode bitsandbytes computes in float32, without repacking.
     return AutoModelForCausalLM.from_pretrained(name, quantization_config=options, device_map="cpu")
 
 
@@ -97,7 +96,7 @@ def test_under_qlora_the_donor_is_the_same_quantised_base(tmp_path, name, bits):
 
 
 def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
-    base, adapter = lora_files(tmp_path, **WIDE)
+    base, adapter = lora_files(tmp_path, **WIDE, head_dim=16)
     theirs = PeftModel.from_pretrained(four_bit(base), adapter)
     with torch.no_grad():
         before = theirs(IDS).logits
@@ -145,7 +144,7 @@ def test_a_partial_donor_that_differs_only_in_unloaded_blocks_is_still_refused(l
 def test_a_scan_in_turn_equals_the_scan_of_both_at_once(family, twins_on_disk, toy_probe):
     expected = isri.scan(family.pair, toy_probe, method="exact")
     found = isri.scan_in_turn(*twins_on_disk, toy_probe, method="exact", dtype="float32")
-    close(found.sweep["delta"].to_numpy(), expected.sweep["delta"].to_numpy())
+    close(found.sweep["delta"].tolist(), expected.sweep["delta"].tolist())
     close(found.differences.pretrained, expected.differences.pretrained)
     assert found.sweep["delta"].std() > 1e-3
 
@@ -169,7 +168,7 @@ def test_running_out_of_memory_shrinks_the_batches_and_goes_on(toy_files, toy_pa
     pair = isri.Pair.load(*toy_files[:2], dtype="float32")
     # In turn, the second model reads in small packs what the first one stored in large ones.
     for found in (isri.scan(pair, toy_probe), isri.scan_in_turn(*toy_files[:2], toy_probe, dtype="float32")):
-        close(found.sweep["delta"].to_numpy(), expected.sweep["delta"].to_numpy())
+        close(found.sweep["delta"].tolist(), expected.sweep["delta"].tolist())
         assert found.critical_layers == [3, 4, 5]
     assert pair.pretrained.token_budget <= 130 and pair.finetuned.generate(prompts, 2) == written
 

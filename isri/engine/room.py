@@ -31,9 +31,8 @@ class Load(NamedTuple):
 
 def stored_bits(config: Any) -> int | None:
     """The bits of a checkpoint that was saved quantised."""
-    settings = getattr(config, "quantization_config", None)
-    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
-    return settings and (4 if settings.get("load_in_4bit") else 8)
+    settings = dict(getattr(config, "quantization_config", None) or {})
+    return (4 if settings.get("load_in_4bit") or settings.get("_load_in_4bit") else 8) if settings else None
 
 
 def parameter_counts(config: Any) -> tuple[int, int]:

@@ -179,13 +179,14 @@ def activations(points: Sequence[Point], rows: Sequence[Ids]) -> list[list[Tenso
     """By point and row, the [position, ...] activation of rows of ids that are each taken as a prompt."""
 
     def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
-        plan, found = Plan(points), {}
+        plan = Plan(points)
+        found: dict[tuple[int, int], Tensor] = {}
         for pack in packed:
             for point, states in enumerate(plan.run(pack)):
                 found |= {(row, point): states[path] for row, path in zip(pack.requests, pack.prompts, strict=True)}
         return [found[key] for key in sorted(found)]
 
-    by_row = {}
+    by_row: dict[int, list[Tensor]] = {}
     for indices, found in by_shard(points[0][0], [Request(row) for row in rows], None, work, carry=False):
         by_row |= {row: found[place * len(points) : (place + 1) * len(points)] for place, row in enumerate(indices)}
     return [[by_row[row][point] for row in range(len(rows))] for point in range(len(points))]

@@ -150,7 +150,8 @@ class LM(TemplateLM):
         return _listed(self._score([self.model], [request[1:] for request in requests]), 0) if requests else []
 
     def _by_shard(self, kind: str, requests: list[Any], answer: Callable[..., list[Any]], quiet: bool) -> list[Any]:
-        asked, found = [request.args for request in requests], {}
+        asked = [request.args for request in requests]
+        found: dict[int, Any] = {}
         with bar(None if quiet else "Answering benchmarks", len(asked)) as progress:
             for number, part in enumerate(request_shards(kind, asked)):
                 found |= dict(zip(part, answer([asked[index] for index in part], self.seed + number), strict=True))

@@ -37,8 +37,8 @@ class _Answers:
         self.asked: tuple[str, list[Any]] = "", []
         # Machines may differ in the precision that they would choose, so one chooses for all.
         [dtype] = self._run(_precision, [(recipe,)], None)
-        names = {"first": portable_name(recipe.first), "second": recipe.second and portable_name(recipe.second)}
-        self.recipe = replace(recipe, **names, placement=replace(recipe.placement, dtype=dtype))
+        names = portable_name(recipe.first), recipe.second and portable_name(recipe.second)
+        self.recipe = Recipe(*names, recipe.patch, replace(recipe.placement, dtype=dtype))
 
     def _run(self, function: Any, jobs: list[Any], label: str | None) -> list[Any]:
         found = {}

@@ -83,7 +83,9 @@ def _identity(patch: dict[str, Any]) -> tuple[Any, ...]:
 def _placement(model: Model, adapter: bool) -> Placement:
     """Where the saved model is measured. An adapter is measured on the base that it was trained on."""
     weights, bits = model.weights, stored_bits(model.weights.config) if adapter else None
-    return Placement(weights.dtype, *((None, "auto") if weights.spread else (weights.device, None)), bits)
+    return Placement(
+        weights.dtype, None if weights.spread else weights.device, "auto" if weights.spread else None, bits
+    )
 
 
 def _write(pair: Pair, patch: Patch, fitting: Probe | None, keep: Any, adapter: bool, seed: int, folder: Path) -> str:

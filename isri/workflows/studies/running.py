@@ -29,7 +29,7 @@ def _keys(design: Design, member: Member) -> list[str]:
 
 def _finished(jobs: Sequence[Any], parts: Path | None, ray: str | None) -> Iterator[tuple[int, list[Cell]]]:
     if ray is None or not jobs:
-        yield from enumerate(run_member(*job, parts) for job in jobs)
+        yield from enumerate(run_member(member, probes, settings, parts) for member, probes, settings in jobs)
         return
     with connected(ray, [member.placement for member, *_ in jobs]) as cluster:
         for index, cells in cluster.map(run_member, [(*job, None) for job in jobs]):
