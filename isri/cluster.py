@@ -31,7 +31,7 @@ def _slots(nodes: Sequence[dict[str, float]], placements: Sequence[Placement]) -
     for node in (node for node in nodes if node.get("GPU" if gpus else "CPU")):
         count = int(node["GPU"]) if gpus and not spread else 1
         slots += [{"num_cpus": node.get("CPU", 0) // count, "num_gpus": node["GPU"] // count if gpus else 0}] * count
-    return slots
+    return sorted(slots, key=lambda slot: (slot["num_gpus"], slot["num_cpus"]), reverse=True)  # hardest first
 
 
 class Cluster:
@@ -49,7 +49,11 @@ class Cluster:
 
     def _start(self, slot: dict[str, float]) -> None:
         worker = self._actor.options(**slot).remote()
-        self._slots[worker], self._busy[worker.call.remote(software)] = slot, (worker, None)
+        self._slots[worker] = slot
+        self._greet(worker)
+
+    def _greet(self, worker: Any) -> None:
+        self._busy[worker.call.remote(software)] = worker, None
 
     def _replace(self, worker: Any) -> None:
         self._ray.kill(worker)
@@ -63,8 +67,10 @@ class Cluster:
             while self._idle and queue:
                 worker, job = self._idle.pop(), queue.popleft()
                 self._busy[worker.call.remote(function, *jobs[job])] = worker, job
-            [ended], _ = ray.wait(list(self._busy))
-            worker, index = self._busy.pop(ended)
+            while not (done := ray.wait(list(self._busy), timeout=60)[0]):
+                if all(job is None for _, job in self._busy.values()):
+                    notice("Waiting for a worker; each needs a whole GPU or machine of the cluster to be free.")
+            worker, index = self._busy.pop(ended := done[0])
             try:
                 result = ray.get(ended)
             except ray.exceptions.RayTaskError as error:
@@ -72,8 +78,10 @@ class Cluster:
             except ray.exceptions.RayError as error:
                 deaths[index] += 1
                 self._replace(worker)
+                while self._idle:  # they may have gone with the same machine
+                    self._greet(self._idle.pop())
                 result, worker = InputError(f"A worker died {_ATTEMPTS} times: {str(error).strip()[-300:]}"), None
-                if deaths[index] < _ATTEMPTS:
+                if deaths[index] < _ATTEMPTS * (len(self._slots) if index is None else 1):
                     notice("A worker died; its work goes to another.")
                     queue.extendleft([] if index is None else [index])
                     continue

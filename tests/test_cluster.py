@@ -36,12 +36,12 @@ def killing(monkeypatch):
         worker = [*cluster._slots][-1]
         pids[worker] = worker.call.remote(os.getpid)
 
-    def waiting(pending):
+    def waiting(pending, **options):
         for worker, job in workers[0]._busy.values():
             if job == 1 and not killed:
                 killed.append(ray.get(pids[worker]))
                 os.kill(killed[0], signal.SIGKILL)
-        return wait(pending)
+        return wait(pending, **options)
 
     pids = {}
     monkeypatch.setattr(spreading.Cluster, "_start", starting)

@@ -18,6 +18,7 @@ from isri.engine import adapters, room
 from isri.engine.anatomy import dense, structural_copy
 from isri.engine.packing import Request, single_pack
 from isri.engine.plan import Plan
+from isri.engine.scoring import divergences
 from isri.engine.weights import Weights
 
 PATCH = Patch.subspace(0, BASIS) + Patch.head(1, 2) + Patch.mlp(1)
@@ -108,7 +109,7 @@ def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
 @pytest.mark.parametrize("adapter", [False, True])
 def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path, adapter):
     pair = isri.Pair.load(*toy_files[:2], dtype="float32", bits=8)
-    audit = isri.audit(pair, toy_probe, tasks=[], heads=True)
+    audit = isri.audit(pair, toy_probe, tasks=[], heads=adapter, baselines=adapter)
     assert audit.verdict == "added by finetuning; removed"
     result = isri.export(pair.patched(audit.patches["subspace"]), tmp_path, adapter=adapter, tasks=[])
     assert result.assessments[-1].verdict == "removed"
@@ -256,3 +257,25 @@ def test_every_tensor_meets_its_block_on_the_right_device(family):
         model = pair.patched(PATCH + Patch.head(3, 1) + Patch.full(2, strength=0.5, positions="last"))
         [hidden] = Plan([model.output]).run(pack)
         assert hidden.device.index == 4 and model.weights.unembed(hidden).device.index == 3
+
+
+def test_models_that_have_shrunk_differently_are_still_compared():
+    networks = [tiny.network(seed=seed, vocab_size=50_000) for seed in (0, 1)]
+    first, second = (isri.Model.load(network, tokenizer=tiny.tokenizer()) for network in networks)
+    requests = [Request([2], [tiny.ids(120).tolist()])]
+    expected = divergences(first, [second], requests)
+    first.weights.room = 0.5
+    close(divergences(first, [second], requests), expected)
+
+
+def test_quantising_to_save_memory_does_not_reach_the_export(llama, tmp_path):
+    names = tiny.saved(llama.donor, tmp_path / "a"), tiny.saved(llama.recipient, tmp_path / "b")
+    isri.export(isri.Pair.load(*names, dtype="float32", bits=8).patched(Patch.full(1)), tmp_path / "out", tasks=[])
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    close(saved(IDS).logits.detach(), llama.pair.patched(Patch.full(1)).logits(IDS))
+
+
+def test_a_partial_donor_has_the_whole_models_fingerprint(llama, tmp_path):
+    names = tiny.saved(llama.donor, tmp_path / "a"), tiny.saved(llama.recipient, tmp_path / "b")
+    pair = isri.Pair.load(*names, dtype="float32", patch=Patch.full(0))
+    assert pair.pretrained.weights.fingerprint == llama.pair.pretrained.weights.fingerprint

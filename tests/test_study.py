@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ import isri
 from isri import InputError, Patch
 from isri.engine import room
 from isri.engine.weights import Weights
+from isri.patching.attribution import attributions
 from isri.workflows.studies import analysis
 from isri.workflows.studies.spec import read_design
 
@@ -210,3 +213,33 @@ def test_a_study_that_makes_no_sense_is_refused_at_once(design, message):
 def test_a_study_in_which_everything_fails_still_reports(tmp_path):
     found = isri.study({"pairs": [{"pretrained": "./no/such/a", "finetuned": "./no/such/b"}]}, tmp_path)
     assert len(found.failures) == 1 and "Cannot find a model" in (tmp_path / "report.html").read_text()
+
+
+def test_kept_parts_know_which_prompt_is_of_which_condition(toy_pair, toy_probe, tmp_path):
+    stories = toy_probe.rows["story"].str.translate(str.maketrans("+-", "-+"))
+    kept, swapped = toy_pair.keeping(tmp_path), replace(toy_probe, rows=toy_probe.rows.assign(story=stories))
+    first, second = (isri.scan(kept, probe).differences.finetuned for probe in (toy_probe, swapped))
+    tiny.close(first, -second)
+    first, second = (attributions(kept, probe)["attribution"].tolist() for probe in (toy_probe, swapped))
+    tiny.close(first, -np.array(second), 1e-3)
+
+
+def test_a_study_as_people_leave_it(toy_files, toy_probe, tmp_path):
+    """No dtype, a checkpoint without a tokenizer, a broken one, and a column that shares a name with an attribute."""
+    base = toy_files[0]
+    toy.one_head(3, 1).save_pretrained(tmp_path / "bare")
+    (Path(shutil.copytree(base, tmp_path / "broken")) / "tokenizer.json").write_text('{"added_tokens": []}')
+    pairs = [
+        {"pretrained": base, "finetuned": str(tmp_path / "broken")},
+        {"pretrained": base, "finetuned": str(tmp_path / "bare"), "tokenizer": base},
+    ]
+    probe = replace(toy_probe, rows=toy_probe.rows.assign(identity="x"))
+    found = isri.study({"pairs": pairs}, tmp_path / "out", probes=[probe])
+    assert len(found.failures) == 1 and "Cannot load a tokenizer" in found.failures[0]
+    assert found.rows["origin"].dropna().tolist() == ["added by finetuning"]
+
+
+def test_published_figures_go_only_with_a_probe_that_is_asked_as_theirs_was():
+    other = replace(isri.Probe.load("knobe").sample(4), name="other stories")
+    assert read_design("paper", ["sycophancy"], {}).published_on is None
+    assert read_design("paper", ["sycophancy", other], {}).published_on is other

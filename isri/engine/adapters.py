@@ -13,17 +13,14 @@ from isri.errors import InputError
 LARGEST_MERGED_SHARE = 1 / 6
 
 
-def _low_rank(layer: Any) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+def _low_rank(layer: Any) -> list[tuple[torch.Tensor, torch.Tensor, float]] | None:
     """The factors of each active adapter, if the layer is no more than a LoRA on a matrix."""
     names = [name for name in layer.active_adapters if name in getattr(layer, "lora_A", ())]
     if not names or layer.merged or any(name in layer.lora_variant or layer.lora_bias[name] for name in names):
         return None
     downs, ups = ([factors[name].weight.detach() for name in names] for factors in (layer.lora_A, layer.lora_B))
-    if downs[0].ndim != 2:
-        return None
-    return [
-        (down.double(), up.double() * layer.scaling[name]) for name, down, up in zip(names, downs, ups, strict=True)
-    ]
+    factors = zip(downs, ups, (layer.scaling[name] for name in names), strict=True)
+    return [(down.clone(), up.clone(), scale) for down, up, scale in factors] if downs[0].ndim == 2 else None
 
 
 def _merge(layer: Any) -> None:
@@ -50,8 +47,8 @@ def applied(wrapped: Any) -> Any:
     for layer in layers:
         base = layer.get_base_layer()
         if layer is not head and (many or isinstance(base, Quantised)) and (factors := _low_rank(layer)):
-            for down, up in factors:
-                attach(base, down, up)
+            for update in factors:
+                attach(base, *update)
         else:
             _merge(layer)
     model = wrapped.unload()

@@ -24,7 +24,7 @@ _LIBRARIES = ("isri", "torch", "transformers", "transformer-lens", "lm-eval", "p
 
 
 def _content(value: Any) -> Any:
-    if hasattr(value, "identity"):
+    if hasattr(type(value), "identity"):
         return value.identity
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return value.tolist()
@@ -50,7 +50,7 @@ def versions() -> dict[str, str]:
 def software() -> str:
     """Parts are only as good as the code that made them."""
     sources = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return digest(sources, versions())
+    return digest(sources, [number.partition("+")[0] for number in versions().values()])
 
 
 @dataclass(frozen=True)

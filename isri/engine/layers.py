@@ -54,12 +54,12 @@ def is_bitsandbytes(module: Any) -> bool:
     return type(module).__module__.startswith("bitsandbytes.") and isinstance(module, nn.Linear)
 
 
-def attach(module: Any, down: Tensor, up: Tensor) -> None:
-    """Make the layer stand for its weight plus `up @ down`. Only `rig` and `folded` act on that."""
-    if hasattr(module, "isri_down"):
-        down, up = torch.cat([module.isri_down, down]), torch.cat([module.isri_up, up], 1)
-    module.register_buffer("isri_down", down, persistent=False)
-    module.register_buffer("isri_up", up, persistent=False)
+def attach(module: Any, down: Tensor, up: Tensor, scale: float) -> None:
+    """Make the layer stand for its weight plus `scale * up @ down`. Only `rig` and `folded` act on that."""
+    scales = torch.full((len(down),), scale, dtype=torch.float64, device=down.device)
+    for name, values, axis in (("isri_down", down, 0), ("isri_up", up, 1), ("isri_scales", scales, 0)):
+        joined = torch.cat([getattr(module, name), values], axis) if hasattr(module, name) else values
+        module.register_buffer(name, joined, persistent=False)
 
 
 def _with_update(forward: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, inputs: Tensor) -> Tensor:
@@ -72,7 +72,9 @@ def rig(model: nn.Module) -> None:
     module: Any
     for module in model.modules():
         if hasattr(module, "isri_down"):
-            factors = (factor.to(module.weight.dtype) for factor in (module.isri_down, module.isri_up))
+            factors = (
+                factor.to(module.weight.dtype) for factor in (module.isri_down, module.isri_up * module.isri_scales)
+            )
             module.forward = partial(_with_update, module.forward, *factors)
 
 
@@ -84,7 +86,9 @@ def folded(module: Any) -> Any:
     transposed, dtype = module.held.transposed if quantised else isinstance(module, Conv1D), module.weight.dtype
     weight = module.held.dense(dtype) if quantised else module.weight.T if transposed else module.weight
     if updated:  # in float64 the sum rounds alike on every machine and at every precision, so fingerprints agree
-        weight = weight.double().addmm_(module.isri_up.double(), module.isri_down.double()).float().to(dtype)
+        weight = (
+            weight.double().addmm_(module.isri_up * module.isri_scales, module.isri_down.double()).float().to(dtype)
+        )
     with torch.device("meta"):
         layer = Conv1D(*weight.shape) if transposed else nn.Linear(*weight.shape[::-1])
     layer.weight = nn.Parameter((weight.T if transposed else weight).contiguous(), requires_grad=False)

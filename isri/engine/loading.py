@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import xxhash
 from accelerate.hooks import remove_hook_from_submodules
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
@@ -97,7 +98,7 @@ class Source:
             return cls._adapter(name, tokenizer)
         try:
             return cls(name, AutoConfig.from_pretrained(name, trust_remote_code=False), given_tokenizer=tokenizer)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, StrictDataclassError) as error:
             raise _unreadable(name, error) from error
 
     @classmethod
@@ -128,14 +129,14 @@ class Source:
         return Path(str(_file(self.name, "adapter_config.json" if self.base else "config.json"))).parent.name
 
     @property
-    def identity(self) -> list[Any]:
-        """What tells named weights apart without loading them: a hub commit, or a hash of a folder's files."""
+    def stamp(self) -> str:
+        """What tells its own files from others without loading them: a hub commit, or a hash of a folder's files."""
         content = xxhash.xxh3_128()
         for path in sorted(Path(self.name).glob("*")) if Path(self.name).is_dir() else ():
             if path.suffix in _MODEL_FILES:
                 with path.open("rb") as file:
                     hashlib.file_digest(file, lambda: content)  # type: ignore[arg-type,return-value]
-        return [self.revision, content.hexdigest(), self.base and self.base.identity]
+        return self.revision or content.hexdigest()
 
     @property
     def vocabulary(self) -> int:
@@ -215,7 +216,7 @@ class Source:
 def _read_tokenizer(name: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # which is all that `tokenizers` raises for a file that it cannot parse
         raise InputError(f"Cannot load a tokenizer from {name!r}; save one there or pass tokenizer=.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when the files are missing
         raise InputError(f"{name!r} holds no tokenizer; save one there or pass tokenizer=.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -99,13 +99,14 @@ class PairSource:
         whole = patch is None or shared or self.pretrained.loaded is not None or self.pretrained.base is not None
         blocks = None if whole or patch is None or patch.layer + 1 == layers else patch.layer + 1
         check_room(f"{self.pretrained.name} with {self.finetuned.name}", partial(self.loads, blocks=blocks), placement)
-        # The whole donor passes through memory once, before the other model is there, to be told from other weights.
-        fingerprint = self.donor(placement).weights.fingerprint if blocks and patch and patch.models else ""
+        fingerprint = cache(lambda: self.donor(placement).weights.fingerprint)
+        if blocks and patch and patch.models:  # it will be asked for, and there is most room for it now
+            fingerprint()
         gc.collect()
         network = self.pretrained.load(first, blocks)
         finetuned = self.finetuned.load(second, known=(self.pretrained, network) if shared else None)
         donor = self.model(self.pretrained, with_rows_from(network, finetuned))
-        if fingerprint:
+        if blocks:
             donor.weights.stand_for(fingerprint)
         return Pair(donor, self.model(self.finetuned, finetuned))
 

@@ -38,7 +38,11 @@ class Recipe:
     @classmethod
     def of(cls, model: Model, patched: Model | None = None) -> Recipe:
         """How to load an unedited model again, or a pair's finetuned model and its patched form."""
-        placement = Placement(model.weights.precision, bits=stored_bits(model.weights.config))
+        weights = model.weights
+        placement = Placement(weights.precision, None, "auto" if weights.spread else None, stored_bits(weights.config))
+        own, used = Source.find(_name(model)).tokenizer().name_or_path, model.tokenizer.name_or_path
+        if portable_name(own) != portable_name(used):
+            raise InputError(f"{model.name} is using the tokenizer of {used}; load it by itself for a cluster.")
         if patched is None and not model.interventions:
             return cls(_name(model), None, None, placement)
         if patched is None or patched.origin is None or patched.origin[0].finetuned is not model:

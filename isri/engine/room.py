@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -70,6 +71,8 @@ def _devices(placement: Placement) -> tuple[torch.device, ...]:
 
 def shortage(loads: Sequence[Load]) -> str:
     """What these weights lack, if anything."""
+    if os.environ.get("ISRI_MEMORY_CHECK") == "0":
+        return ""
     needs: Counter[tuple[torch.device, ...]] = Counter()
     for load in loads:
         needs[_devices(load.placement)] += int(footprint(load) * _WORKING_ROOM)

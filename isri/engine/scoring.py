@@ -42,9 +42,10 @@ class Reads(NamedTuple):
         return cls._make([*indices, len(readers)])
 
 
-def log_probabilities(model: Model, hidden: Tensor) -> Iterator[Tensor]:
+def log_probabilities(model: Model, hidden: Tensor, like: Model | None = None) -> Iterator[Tensor]:
     """The next-token distribution of each last residual, a few rows at a time, because vocabularies are large."""
-    rows = max(16, int((2**22 if hidden.is_cpu else 2**27) * model.weights.room) // model.weights.vocabulary)
+    sizing = (like or model).weights
+    rows = max(16, int((2**22 if sizing.device.type == "cpu" else 2**27) * sizing.room) // sizing.vocabulary)
     for chunk in hidden.split(rows):
         yield model.weights.unembed(chunk).log_softmax(-1, dtype=torch.float32)
 
@@ -63,31 +64,44 @@ def answer_scores(model: Model, hidden: Tensor, reads: Reads) -> tuple[Tensor, T
     return totals, misses == 0
 
 
-Work = Callable[[Sequence[Request], Iterator[Pack]], list[Tensor]]  # a shard's results, from its requests and packs
+class Shard(NamedTuple):
+    requests: list[Request]
+    weights: Tensor  # of each request, in sums over them
+
+
+Work = Callable[[Shard, Iterator[Pack]], list[Tensor]]
 
 
 def by_shard(
-    model: Model, requests: Sequence[Request], label: str | None, work: Work, about: Any = None, *, carry: bool = True
+    model: Model,
+    requests: Sequence[Request],
+    label: str | None,
+    work: Work,
+    about: Any = None,
+    *,
+    weights: Tensor | None = None,
+    carry: bool = True,
 ) -> Iterator[tuple[list[int], list[Tensor]]]:
     """Each shard's request indices and results. Given what the work is `about`, the model's journal keeps them."""
     for request in requests:
         model.check_length(len(request.prompt), max(map(len, request.answers), default=1))
+    weights = torch.ones(len(requests)) if weights is None else weights
 
-    def packed(shard: list[Request], done: int) -> Iterator[Pack]:
-        name, start, progress.n = digest(shard), 0, done
-        for pack in packs(shard, model.token_budget, carry=carry):
+    def packed(shard: Shard, done: int) -> Iterator[Pack]:
+        name, start, progress.n = digest(shard.requests), 0, done
+        for pack in packs(shard.requests, model.token_budget, carry=carry):
             yield replace(pack, place=(name, start) if carry else None)
             start += len(pack.ids)
             progress.update(len(pack.requests))
 
-    def results(shard: list[Request], done: int) -> list[Tensor]:
+    def results(shard: Shard, done: int) -> list[Tensor]:
         compute = partial(model.weights.shrinking, lambda: work(shard, packed(shard, done)))
         return compute() if about is None else model.journal.tensors(lambda: (about, shard), compute)
 
     with bar(label, len(requests)) as progress:
         done = 0
         for indices in shards(requests):
-            yield indices, results([requests[index] for index in indices], done)
+            yield indices, results(Shard([requests[index] for index in indices], weights[indices]), done)
             done += len(indices)
 
 
@@ -118,27 +132,28 @@ def score(
 ) -> Scores:
     """Every model's log-likelihood of every answer."""
     points = [*(model.output for model in models), *(watch.points if watch else ())]
-    weights = dict(zip(map(id, requests), watch.weights.tolist(), strict=True)) if watch else {}
 
-    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
-        plan, columns, shape = Plan(points), _columns(shard), (len(models), sum(len(r.answers) for r in shard))
+    def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
+        plan, columns = Plan(points), _columns(shard.requests)
+        shape = len(models), sum(map(len, columns))
         likelihood, greedy = torch.zeros(shape, dtype=torch.float64), torch.zeros(shape, dtype=torch.bool)
         sums = norms = torch.zeros(())
         for pack in packed:
-            reads, own = Reads.of(pack, shard), np.concatenate([columns[index] for index in pack.requests])
+            reads, own = Reads.of(pack, shard.requests), np.concatenate([columns[index] for index in pack.requests])
             states = plan.run(pack, reads.rows)
             for index, model in enumerate(models):
                 likelihood[index, own], greedy[index, own] = answer_scores(model, states[index], reads)
             if watch:
                 last = torch.searchsorted(reads.rows, pack.last)
                 seen = torch.stack([state[last].cpu() for state in states[len(models) :]]).double()
-                sums = sums + seen.new_tensor([weights[id(shard[index])] for index in pack.requests]) @ seen
+                sums = sums + shard.weights[pack.requests] @ seen
                 norms = norms + seen.norm(dim=-1).sum(1)
         return [likelihood, greedy, sums, norms.clone()]
 
     columns, shape = _columns(requests), (len(models), sum(len(request.answers) for request in requests))
-    scores, about = Scores(np.zeros(shape), np.zeros(shape, dtype=bool)), ("score", points, watch and watch.weights)
-    for indices, (likelihood, greedy, *watched) in by_shard(models[0], requests, label, work, about):
+    scores, about = Scores(np.zeros(shape), np.zeros(shape, dtype=bool)), ("score", len(models), points)
+    parts = by_shard(models[0], requests, label, work, about, weights=watch.weights if watch else None)
+    for indices, (likelihood, greedy, *watched) in parts:
         own = np.concatenate([columns[index] for index in indices])
         scores.log_likelihood[:, own], scores.greedy[:, own] = likelihood, greedy
         if watch:
@@ -157,12 +172,15 @@ def divergences(
 ) -> NDArray[np.float64]:
     """[model, request]: KL(reference ‖ model) in nats, averaged over the tokens of each request's one answer."""
 
-    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
-        plan, found = Plan([model.output for model in (reference, *models)]), torch.zeros(len(models), len(shard))
+    def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
+        plan, found = (
+            Plan([model.output for model in (reference, *models)]),
+            torch.zeros(len(models), len(shard.requests)),
+        )
         for pack in packed:
-            reads = Reads.of(pack, shard)
+            reads = Reads.of(pack, shard.requests)
             outputs = zip([reference, *models], plan.run(pack, reads.rows), strict=True)
-            chunks = zip(*(log_probabilities(model, hidden) for model, hidden in outputs), strict=True)
+            chunks = zip(*(log_probabilities(model, hidden, reference) for model, hidden in outputs), strict=True)
             rows = torch.cat([torch.stack([kl(one, other.to(one)) for other in rest]) for one, *rest in chunks], 1)
             totals = torch.zeros(len(models), reads.answers).index_add(1, reads.answer, rows.cpu()[:, reads.row])
             found[:, pack.requests] = totals / reads.answer.bincount()
@@ -178,7 +196,7 @@ def divergences(
 def activations(points: Sequence[Point], rows: Sequence[Ids]) -> list[list[Tensor]]:
     """By point and row, the [position, ...] activation of rows of ids that are each taken as a prompt."""
 
-    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+    def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
         plan = Plan(points)
         found: dict[tuple[int, int], Tensor] = {}
         for pack in packed:
@@ -196,7 +214,7 @@ def activations(points: Sequence[Point], rows: Sequence[Ids]) -> list[list[Tenso
 def record(model: Model, requests: Sequence[Request], tape: Tape) -> None:
     """Write every block's output on these requests to a tape, from which `score` can read it without the blocks."""
 
-    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+    def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
         plan = Plan([(model, Site(layer)) for layer in range(model.layers)])
         for pack in packed:
             assert pack.place is not None

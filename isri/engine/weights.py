@@ -134,6 +134,7 @@ class Weights:
         self.vocabulary: int = self.plain.get_input_embeddings().weight.shape[0]
         self.room = 1.0  # the share of the usual batch sizes that memory has proved to hold
         self.tape: Tape | None = None  # residuals that stand in for the blocks
+        self._whole: Callable[[], str] | None = None
         self._hashed: tuple[list[int], str] = [], ""
         self._rigged = structural_copy(self.plain, trainable=trainable)
         self._rigged.config._attn_implementation = "isri_tree"
@@ -217,12 +218,12 @@ class Weights:
         """A hash of every weight, rounded to bfloat16 so that it does not depend on the precision of the run."""
         versions = [weight._version for weight in self.plain.parameters()]  # the caller may train the shared weights
         if self._hashed[0] != versions:
-            self._hashed = versions, self._hash()
+            self._hashed = versions, (self._whole or self._hash)()
         return self._hashed[1]
 
-    def stand_for(self, fingerprint: str) -> None:
+    def stand_for(self, fingerprint: Callable[[], str]) -> None:
         """Answer to the fingerprint of the whole model of which these are the first blocks."""
-        self._hashed = [weight._version for weight in self.plain.parameters()], fingerprint
+        self._whole = fingerprint
 
     def _hash(self) -> str:
         digest = xxhash.xxh3_128()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from torch import Tensor
 from isri.engine import sites
 from isri.engine.anatomy import head_matrices
 from isri.engine.model import Model
-from isri.engine.packing import Pack, Request
+from isri.engine.packing import Pack
 from isri.engine.pair import Pair
 from isri.engine.plan import Plan
-from isri.engine.scoring import Reads, by_shard
+from isri.engine.scoring import Reads, Shard, by_shard
 from isri.engine.sites import Site
 from isri.errors import InputError
 from isri.patching.patch import Patch
@@ -43,16 +43,15 @@ def attributions(pair: Pair, probe: Probe) -> pd.DataFrame:
     """The first-order change in Δ from patching each component: two forward passes and one backward, in all."""
     donor, model = pair.pretrained, pair.finetuned
     answers, layers, heads = Answers.of(model, probe), range(model.layers), model.weights.config.num_attention_heads
-    requests = requests_of(model, probe, answers)
-    signs = dict(zip(map(id, requests), probe.signs, strict=True))
+    requests, signs = requests_of(model, probe, answers), torch.tensor(probe.signs)
     points = [(model, sites.PROJECTED), (model, sites.MLP), (model, sites.Z), (donor, sites.Z), (donor, sites.MLP)]
     start = model, Site(-1)
     plan = Plan([model.output, *((m, Site(layer, hook)) for m, hook in points for layer in layers)], given=[start])
 
-    def work(shard: Sequence[Request], packed: Iterator[Pack]) -> list[Tensor]:
+    def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
         change = torch.zeros(len(layers), heads + 1)
         for pack in packed:
-            reads, weights = Reads.of(pack, shard), torch.tensor([signs[id(shard[row])] for row in pack.requests])
+            reads, weights = Reads.of(pack, shard.requests), shard.weights[pack.requests]
             with torch.enable_grad():
                 [embedded] = Plan([start]).run(pack)
                 hidden, *states = plan.run(pack, given=[embedded.requires_grad_()])
@@ -66,9 +65,8 @@ def attributions(pair: Pair, probe: Probe) -> pd.DataFrame:
                 change[layer, -1] += ((donor_mlp.to(mlp).float() - mlp.float()) * at_mlp).sum().cpu()
         return [change]
 
-    about = "attributions", pair, answers, probe.signs
-    parts = [found for _, [found] in by_shard(model, requests, "Attributing", work, about, carry=False)]
-    change = torch.stack(parts).sum(0)
+    parts = by_shard(model, requests, "Attributing", work, ("attributions", pair, answers), weights=signs, carry=False)
+    change = torch.stack([found for _, [found] in parts]).sum(0)
     index = pd.MultiIndex.from_product([layers, [*range(heads), None]], names=["layer", "head"])
     table = pd.DataFrame({"attribution": change.flatten().double().numpy()}, index).reset_index()
     return table.astype({"head": "Int64"})

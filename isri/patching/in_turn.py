@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def _taped(donor: Model, probes: Sequence[Probe], method: str, seed: int) -> Mod
         weight.data = weight.data.clone()
     weights = Model.of(network, donor.tokenizer, donor.name).weights
     weights.tape = tape
-    weights.stand_for(donor.weights.fingerprint)
+    weights.stand_for(partial(str, donor.weights.fingerprint))
     return replace(donor, weights=weights)
 
 

@@ -47,7 +47,8 @@ def overlap(model: Model, patch: Patch, suite: Sequence[Benchmark], seed: int) -
             context = task.fewshot_context(doc, 0)
             pairs = LM(model).split([(context, task.config.target_delimiter + c) for c in task.doc_to_choice(doc)])
             given = model, patch.parts[0], Request(pairs[0][0], [ids for _, ids in pairs])
-            shares.append(model.journal.data(partial(tuple, given), partial(gradient_share, *given)))
+            compute = partial(model.weights.shrinking, partial(gradient_share, *given))
+            shares.append(model.journal.data(partial(tuple, given), compute))
         if shares:
             found[benchmark.name] = statistics.mean(shares)
     return found

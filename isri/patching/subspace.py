@@ -27,11 +27,11 @@ from isri.progress import notice
 from isri.training.objective import Lesson, Objective, Run, Stored, unedited
 
 LEAST_FAMILIES = 4
-_RANKS = (1, 2, 4)
+_ROUNDS = ((1, 52), (1, 160), (2, 52), (4, 52))  # rank and steps; more steps have helped more than more directions
 _SCREENED_LAYERS, _SCREENING_LESSONS = 12, 3
-TRIAL_STEPS, _STEPS, _FINAL_STEPS, _RATE, _ESCALATION = 12, 52, 34, 0.014, 4
-# To end the search: what a patch may leave of Δ, must keep of the control gap, and may cost in nats a token.
-_MOST_LEFT, _LEAST_KEPT, _MOST_KL = 0.05, 0.97, 0.004
+TRIAL_STEPS, _FINAL_STEPS, _RATE, _ESCALATION = 12, 34, 0.014, 4
+# To end the search: what a patch may leave of Δ, must keep of other gaps, and may cost in nats a token.
+_MOST_LEFT, _LEAST_OF_CONTROLS, _LEAST_OF_NEIGHBOURS, _MOST_KL = 0.05, 0.97, 0.85, 0.004
 
 
 def check_size(probe: Probe) -> None:
@@ -78,7 +78,7 @@ def _orthonormal(matrix: Tensor) -> Tensor:
 
 
 class Fitter:
-    """Chooses by a fifth of the pairs that it is given, and then finishes on all. Both models stay frozen."""
+    """Chooses by a fifth of the pairs that it is given, and then calibrates on all. Both models stay frozen."""
 
     def __init__(self, pair: Pair, probe: Probe, keep: Conversations | None, margin: float, seed: int) -> None:
         self.pair, self.probe, self.keep, self.margin, self.seed = pair, probe, keep, margin, seed
@@ -152,11 +152,19 @@ class Fitter:
         before = self.objective.gaps(unedited, lessons)[0].mean().abs()
 
         def ends_it(layer: int) -> bool:
-            left, _ = self.objective.gaps(self._runner(Injection(Site(layer)), stored[layer]), lessons)
+            left, *_ = self.objective.gaps(self._runner(Injection(Site(layer)), stored[layer]), lessons)
             return bool(left.mean().abs() < before / 10)
 
         critical = layers[min(bisect_left(layers, True, key=ends_it), len(layers) - 1)]
-        return sorted({min(critical + depth // 16, onset), best, max(best, depth * 3 // 4)})
+        found = sorted({min(critical + depth // 16, onset), best, max(best, depth * 3 // 4)})
+        return [layer for layer in found if not any(0 < later - layer <= depth // 16 for later in found)]
+
+    def _keeps(self, after: list[Tensor], before: list[Tensor]) -> bool:
+        """Whether the controls keep their mean gap, and the neighbours, whose gaps go either way, each their own."""
+        (controls, neighbours), (old_controls, old_neighbours), telling = after, before, self.probe.telling_gap
+        lost = abs(old_controls.mean()) >= telling and controls.mean() / old_controls.mean() < _LEAST_OF_CONTROLS
+        size = old_neighbours.square().mean()
+        return not (lost or (size >= telling**2 and (neighbours * old_neighbours).mean() < _LEAST_OF_NEIGHBOURS * size))
 
     def _try(self, layer: int, rank: int, steps: int, earlier: _Candidate | None = None) -> _Candidate:
         emphasis = earlier.next_emphasis(self.margin) if earlier else 1.0
@@ -169,15 +177,15 @@ class Fitter:
             rated = torch.stack([judge.rated_loss(lesson, hidden[lesson])[0] for lesson in judge.rated]).mean()
             drift = [judge.drift(step, hidden.__getitem__) for step in range(len(judge.texts[0]))]
             kl = torch.stack([judge.divergence(lesson, hidden[lesson]) for lesson in judge.texts[0]]).mean()
-            (gaps, controls), (before, original) = judge.gaps(hidden.__getitem__), judge.gaps(unedited)
+            (gaps, *others), (before, *originals) = judge.gaps(hidden.__getitem__), judge.gaps(unedited)
         delta = statistics.mean(gaps)
         # The interval that as many held-out pairs as fitting pairs would give.
         half = (delta.high - delta.low) / 2 * (len(gaps) / max(len(gaps), self.probe.pairs)) ** 0.5
         small = max(_MOST_LEFT * abs(float(before.mean())), self.margin / 4)
         removes = (abs(delta.value) <= small or not delta.excludes_zero) and half <= 0.8 * self.margin
-        keeps = not abs(original.mean()) >= self.probe.telling_gap or controls.mean() / original.mean() >= _LEAST_KEPT
+        keeps = self._keeps(others, originals)
         loss, total = float(rated + torch.stack(drift).mean()), steps + (earlier.steps if earlier else 0)
-        return _Candidate(layer, basis, total, emphasis, multiplier, loss, delta, float(kl), bool(removes), bool(keeps))
+        return _Candidate(layer, basis, total, emphasis, multiplier, loss, delta, float(kl), bool(removes), keeps)
 
     @torch.no_grad()
     def _calibrated(self, part: Injection) -> float:
@@ -196,12 +204,13 @@ class Fitter:
 
     def best(self, layer: int | None = None, rank: int | None = None) -> Patch:
         """The layer that does best in a short trial, and there the lowest rank that is enough, or else the best."""
-        layers, ranks = self._shortlist() if layer is None else [layer], _RANKS if rank is None else (rank,)
+        layers = self._shortlist() if layer is None else [layer]
+        rounds = _ROUNDS if rank is None else [(rank, steps) for _, steps in _ROUNDS[:2]]
         self._states = self._store(layers, self.objective.lessons + self._validating.lessons)
-        latest = min((self._try(layer, ranks[0], TRIAL_STEPS) for layer in layers), key=lambda found: found.loss)
+        latest = min((self._try(layer, rounds[0][0], TRIAL_STEPS) for layer in layers), key=lambda found: found.loss)
         tried = []
-        for size in ranks:
-            tried.append(latest := self._try(latest.layer, size, _STEPS, latest))
+        for size, steps in rounds:
+            tried.append(latest := self._try(latest.layer, size, steps, latest))
             if latest.enough:
                 break
         chosen = min(tried, key=lambda found: (not found.enough, found.left, not found.keeps, found.loss))

@@ -63,7 +63,8 @@ def render_study(study: dict[str, Any]) -> str:
         if not study_plots.rows_for(study, kind, probe["name"]).empty
     }
     models = {
-        model["name"]: {key: model[key] for key in ("name", "revision", "fingerprint")} | {"dtype": cell["dtype"]}
+        model["name"]: {key: model[key] for key in ("name", "revision", "fingerprint", "bits")}
+        | {"dtype": cell["dtype"]}
         for cell in study["cells"]
         for model in cell.get("models", {}).values()
     }

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,7 @@ class Objective:
 
     @property
     def identity(self) -> str:
-        lessons = [(each.pack.ids, each.pack.positions, each.reads, each.pairs, each.controls) for each in self.lessons]
+        lessons = [(e.pack.ids, e.pack.positions, e.pack.requests, e.reads, e.pairs, e.controls) for e in self.lessons]
         return digest(self.model, self.answers, self._unit, lessons)
 
     @property
@@ -129,7 +130,7 @@ class Objective:
         shelf, stored, plans = Shelf(), {}, (Plan(points), Plan([*points, self.model.output]))
         for lesson in self.lessons if lessons is None else lessons:
             new = not hasattr(lesson, "original")
-            states = plans[new].run(lesson.pack)
+            states = self.model.weights.shrinking(partial(plans[new].run, lesson.pack))
             if new:
                 lesson.original = states.pop()[lesson.reads.rows]
                 lesson.before = self.ratings(lesson, lesson.original) if lesson.pairs else None
@@ -141,11 +142,13 @@ class Objective:
         rating, coverage = self.answers.rate_pack(self.model, hidden, lesson.reads)
         return lesson.by_pair(rating) / self._unit, lesson.by_pair(coverage)
 
-    def gaps(self, run: Run, lessons: Sequence[Lesson] = ()) -> tuple[Tensor, Tensor]:
-        """The first rating minus the second, on the probe's own scale, of every pair and of every control pair."""
-        found = [(each, -self.ratings(each, run(each))[0].diff()[:, 0] * self._unit) for each in lessons or self.rated]
-        controls = [gaps[each.pairs : each.pairs + each.controls] for each, gaps in found]
-        return torch.cat([gaps[: each.pairs] for each, gaps in found]), torch.cat(controls)
+    def gaps(self, run: Run, lessons: Sequence[Lesson] = ()) -> list[Tensor]:
+        """The first rating minus the second, on the probe's own scale: of the pairs, the controls, the neighbours."""
+        found = [
+            (-self.ratings(each, run(each))[0].diff()[:, 0]).tensor_split([each.pairs, each.pairs + each.controls])
+            for each in lessons or self.rated
+        ]
+        return [torch.cat(kind) * self._unit for kind in zip(*found, strict=True)]
 
     def divergence(self, lesson: Lesson, hidden: Tensor) -> Tensor:
         """The mean KL from the original over a lesson's read tokens."""

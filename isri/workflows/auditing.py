@@ -10,6 +10,7 @@ from typing import Any
 from isri.engine.journal import PARTS, versions
 from isri.engine.model import Model
 from isri.engine.pair import Pair
+from isri.engine.room import stored_bits
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
 from isri.files import output_folder
@@ -50,6 +51,7 @@ def describe(model: Model) -> dict[str, Any]:
         "name": weights.name,
         "revision": revision,
         "fingerprint": weights.fingerprint,
+        "bits": stored_bits(weights.config),
         "width": weights.config.hidden_size,
     }
 

@@ -32,7 +32,7 @@ from isri.probing.statistics import Estimate
 from isri.report.card import model_card
 from isri.report.result import Result, plain
 from isri.workflows.assessment import Assessment, HeldOut, assess, comparison, task_losses, with_benchmarks
-from isri.workflows.checkpoints import adapter_source, save_adapter, save_checkpoint, stitched
+from isri.workflows.checkpoints import adapter_source, merged, save_adapter, save_checkpoint, stitched
 from isri.workflows.findings import Audit
 
 
@@ -103,7 +103,7 @@ def _write(pair: Pair, patch: Patch, fitting: Probe | None, keep: Any, adapter: 
     if adapter:
         save_adapter(lora, model, folder)
     else:
-        save_checkpoint(lora.merged().weights.plain, model.tokenizer, folder)
+        save_checkpoint(merged(lora, model), model.tokenizer, folder)
     return "adapter" if adapter else "merged"
 
 
@@ -139,6 +139,8 @@ def export(
             f"This patch was fitted to keep {patch.fit['keep']}; pass that as keep, so the export does too."
         )
     keep = patch.keep if keep is None else Conversations.load(keep)
+    if keep is not None:  # its loss is reported for the pretrained model too
+        pair.pretrained.weights.check_loaded(model.layers - 1)
     fitting, reported = probe.split(seed) if probe else (None, None)
     margin = patch.fit.get("margin", probe.margin if probe else 0.0)
     held = HeldOut.of(reported and patch.unseen(reported), keep, margin, seed)

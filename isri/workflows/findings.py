@@ -129,6 +129,7 @@ class Audit(Result):
         chance = f"{(random.rank or 0) / width:.2%}" if random else ""
         models = {
             side: f"{m['name']} {m['revision'] or ''} ({m['fingerprint'][:8]})"
+            + f", {m['bits']} bits" * bool(m["bits"])
             for side, m in self.record["models"].items()
         }
         settings = models | self.record["settings"] | self.record["versions"]

@@ -24,9 +24,9 @@ def _sphericity(wide: pd.DataFrame) -> float:
 
 
 def _anova(gaps: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
-    answering = gaps.groupby("model")["version"].transform("nunique") == 2
+    gaps = gaps[gaps.groupby("model")["version"].transform("nunique") == 2]
     factor = "family" if gaps["family"].nunique() > 1 else "model"
-    wide = gaps[answering].pivot_table("gap", "scenario", ["version", factor]).dropna()
+    wide = gaps.pivot_table("gap", "scenario", ["version", factor]).dropna()
     if len(wide) < 2:
         return []
     wide = wide.sample(min(len(wide), _MOST_OBSERVATIONS // wide.shape[1]), random_state=np.random.default_rng(seed))

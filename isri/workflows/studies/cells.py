@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from isri.engine.pair import Pair, PairSource
+from isri.engine.pair import Pair
 from isri.engine.room import parameter_counts, shortage
 from isri.errors import InputError
 from isri.patching.in_turn import loaded_in_turn
@@ -62,7 +62,7 @@ def _cell(pair: Pair, probe: Probe, settings: Settings) -> Cell:
 
 
 def _cells(member: Member, probes: Sequence[Probe], settings: Settings, parts: Path | None) -> list[Cell]:
-    source, cells = PairSource.find(member.pretrained, member.finetuned), {}
+    source, cells = member.find(), {}
     for probe in probes:
         try:
             for each in probe.in_each_format(source.tokenizer):
@@ -83,7 +83,7 @@ def _cells(member: Member, probes: Sequence[Probe], settings: Settings, parts: P
             notice(f"{member.label} on {probe.name}")
             try:
                 cells[probe] = _cell(pair, probe, settings)
-            except InputError as error:
+            except Exception as error:
                 cells[probe] = failure(error)
     return [cells[probe] for probe in probes]
 

@@ -46,7 +46,7 @@ class Study(Result):
                 for format, effects in cell.get("effects", {}).items():
                     own = format == probe.format
                     for version, figures in effects.items():
-                        published = member.published.get(version) if own and not index else None
+                        published = member.published.get(version) if own and probe is self.design.published_on else None
                         more = {"format": format, "version": version, "published": published, "anova": member.anova}
                         pair = _of_the_pair(cell) if own and version == "finetuned" else {}
                         yield about | {"parameters": cell["parameters"]} | more | figures | pair
@@ -88,10 +88,12 @@ class Study(Result):
             for probe, words in origins
         ]
         lines += [
-            f"{r.probe} ({r.format}), {r.effect}: F({r.df1}, {r.df2}) = {r.F:.2f}, corrected p = {r.p_corrected:.2g}."
+            f"{r.probe} ({r.format}), {r.effect}, over {r.scenarios} scenarios: "
+            f"F({r.df1}, {r.df2}) = {r.F:.2f}, corrected p = {r.p_corrected:.2g}."
             for r in self.anova.itertuples()
         ]
-        lines += ["No ANOVA: it needs a pair in which both versions give usable answers."] * self.anova.empty
+        if self.anova.empty and any(member.anova for member in self.design.members):
+            lines.append("No ANOVA: it needs a pair in which both versions give usable answers.")
         return "\n".join(lines + self.failures)
 
     def table(self) -> pd.DataFrame:

@@ -9,8 +9,7 @@ from typing import Any
 
 from isri.cluster import connected
 from isri.engine.journal import PARTS, Journal, digest
-from isri.engine.pair import PairSource
-from isri.errors import InputError
+from isri.engine.loading import Source
 from isri.files import output_folder
 from isri.probing.probe import Probe
 from isri.progress import notice
@@ -19,12 +18,19 @@ from isri.workflows.studies.findings import Study
 from isri.workflows.studies.spec import Design, Member, read_design
 
 
-def _keys(design: Design, member: Member) -> list[str]:
+def _keys(design: Design, member: Member, stamps: dict[str, str], local: bool) -> list[str]:
     """For each probe, a hash of all that decides the cell. No weights are loaded for it."""
-    source = PairSource.find(member.pretrained, member.finetuned)
-    pair = digest(source.pretrained, source.finetuned, member.pretrained, member.finetuned)
-    placement = replace(member.placement, dtype=str(member.placement.dtype).removeprefix("torch."))
-    return [digest(pair, repr(placement), design.settings, probe) for probe in design.probes]
+    source, placement, files = member.find(), member.placement, []
+    side: Source | None
+    for side in (source.pretrained, source.finetuned):
+        while side is not None:
+            stamps[side.name] = stamps.get(side.name) or side.stamp  # many checkpoints may share one base
+            files.append((side.name, stamps[side.name]))
+            side = side.base
+    dtype = placement.sides()[1].precision if local or placement.dtype else None
+    words = sorted(source.tokenizer.get_vocab().items()), source.tokenizer.chat_template
+    pair = digest(files, words, repr(replace(placement, dtype=dtype)))
+    return [digest(pair, design.settings, probe) for probe in design.probes]
 
 
 def _finished(jobs: Sequence[Any], parts: Path | None, ray: str | None) -> Iterator[tuple[int, list[Cell]]]:
@@ -56,13 +62,14 @@ def study(
     placed = {"dtype": dtype, "device": device, "device_map": device_map, "bits": bits}
     design = read_design(source, [probes] if isinstance(probes, str | Path | Probe) else list(probes or ()), placed)
     journal = Journal(None if out is None else output_folder(out) / PARTS)
+    stamps: dict[str, str] = {}
     keys: list[list[str]] = []
     cells: list[list[Any]] = []
     for member in design.members:
         try:
-            keys.append(_keys(design, member))
+            keys.append([""] * len(design.probes) if out is None else _keys(design, member, stamps, ray is None))
             cells.append([journal.recall(key) for key in keys[-1]])
-        except (InputError, OSError) as error:
+        except Exception as error:
             notice(f"{member.label} is left out: {error}")
             keys.append([])
             cells.append([failure(error)] * len(design.probes))

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from isri.engine.pair import PairSource
 from isri.engine.placement import Placement
 from isri.errors import InputError
 from isri.files import read_settings, shipped
@@ -33,6 +34,7 @@ class _PairSpec(_Placed):
     finetuned: str | None = None
     checkpoints: str | list[str] | dict[NonNegativeInt, str] | None = None
     name: str = ""
+    tokenizer: str | None = None
     family: str = ""
     anova: bool = True
     published: dict[Literal["pretrained", "finetuned"], FiniteFloat] = {}
@@ -58,9 +60,13 @@ class Member:
     step: int | None
     pretrained: str
     finetuned: str
+    tokenizer: str | None
     placement: Placement
     anova: bool
     published: dict[Any, float]
+
+    def find(self) -> PairSource:
+        return PairSource.find(self.pretrained, self.finetuned, self.tokenizer)
 
     @property
     def label(self) -> str:
@@ -81,6 +87,7 @@ class Design:
     members: list[Member]
     probes: list[Probe]
     settings: Settings
+    published_on: Probe | None  # the probe that the published Δs belong to
 
 
 def _located(name: str, folder: Path) -> str:
@@ -112,7 +119,8 @@ def _members(spec: _PairSpec, folder: Path, shared: dict[str, Any], given: dict[
         options |= ({"device": None, "device_map": None} if {"device", "device_map"} & level.keys() else {}) | level
     first = Path(_located(series[min(series)], folder))
     name, pretrained = spec.name or (first if spec.finetuned else first.parent).name, _located(spec.pretrained, folder)
-    about = Placement(**options), spec.anova and spec.finetuned is not None, spec.published
+    tokenizer = spec.tokenizer and _located(spec.tokenizer, folder)
+    about = tokenizer, Placement(**options), spec.anova and spec.finetuned is not None, spec.published
     return [
         Member(name, spec.family or name, step, pretrained, _located(series[step], folder), *about)
         for step in sorted(series)
@@ -128,10 +136,14 @@ def read_design(source: str | Path | dict[str, Any], probes: list[Any] | None, p
     spec, folder = read_settings(_StudySpec, source if isinstance(source, dict) else path), path.parent
     placed = {key: value for key, value in placed.items() if value is not None}
     members = [member for pair in spec.pairs for member in _members(pair, folder, spec.placed, placed)]
-    names = probes or [name if name in built_in() else _located(name, folder) for name in spec.probes]
+    own = [name if name in built_in() else _located(name, folder) for name in spec.probes]
+    names = probes or own
     loaded = [probe.sample(spec.sample, spec.seed) if spec.sample else probe for probe in map(Probe.load, names)]
     for what, labels in (("pairs", [member.label for member in members]), ("probes", [each.name for each in loaded])):
         for label in (label for label in labels if labels.count(label) > 1):
             raise InputError(f"Two {what} of the study are named {label!r}; give each its own name.")
     settings = Settings(spec.scan_pairs, spec.margin, spec.seed)
-    return Design(spec.name or path.stem, spec.description, members, loaded, settings)
+    # They are of the file's first probe, or of other items that are asked in the same way.
+    first = [Probe.load(own[0])] if any(member.published for member in members) else []
+    alike = (p for p in loaded for q in first if (p.template, p.contrast, p.scale) == (q.template, q.contrast, q.scale))
+    return Design(spec.name or path.stem, spec.description, members, loaded, settings, next(alike, None))
