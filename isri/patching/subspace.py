@@ -193,14 +193,17 @@ class Fitter:
         states = self.states(part.site.layer)
 
         @cache
-        def delta(strength: float) -> float:
-            return float(self.whole.gaps(self._runner(replace(part, strength=strength), states))[0].mean())
+        def gaps(strength: float) -> list[Tensor]:
+            return self.whole.gaps(self._runner(replace(part, strength=strength), states))
 
-        if abs(delta(1.0)) <= self.margin / 10:
+        before, *originals = self.whole.gaps(unedited)
+        if abs(left := float(gaps(1.0)[0].mean())) <= self.margin / 10:
             return 1.0
-        near = 1.1 if delta(1.0) * self.whole.gaps(unedited)[0].mean() > 0 else 0.9
-        root = 1 + (near - 1) * delta(1.0) / ((delta(1.0) - delta(near)) or math.inf)
-        return min((1.0, near, round(min(max(root, 0.7), 1.3), 2)), key=lambda strength: abs(delta(strength)))
+        near = 1.1 if left * before.mean() > 0 else 0.9
+        root = 1 + (near - 1) * left / ((left - float(gaps(near)[0].mean())) or math.inf)
+        found = round(root, 2) if 0.9 <= root <= 1.1 else 1.0  # further off, strength is not what leaves the gap
+        better = abs(gaps(found)[0].mean()) < abs(left) and self._keeps(gaps(found)[1:], originals)
+        return found if better else 1.0
 
     def best(self, layer: int | None = None, rank: int | None = None) -> Patch:
         """The layer that does best in a short trial, and there the lowest rank that is enough, or else the best."""

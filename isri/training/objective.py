@@ -23,9 +23,10 @@ from isri.probing.ratings import Answers, requests_of
 from isri.training.lora import train
 
 _PAIRS, _MOST_CONTROL_PAIRS, _CONVERSATIONS = 4, 5, 2  # in one step
+_CONTROL_CYCLE = 22  # steps within which every control pair should come up
 _MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 16  # their activations are stored
 _CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 0.1, 0.1, 10.0, 600.0
-_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT = 1.0, 5.0
+_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT, _TELLING_WEIGHT, _SPARE = 1.0, 5.0, 2.0, 0.8
 _PULL_RATE, _LARGEST_PULL_GAP = 0.1, 1.5
 
 
@@ -94,11 +95,12 @@ class Objective:
             for half in halves
         ]
         self.model, self.answers, self._unit = model, Answers.of(model, probe), probe.scale.span / 10
+        self._telling = probe.telling_gap / self._unit
         pairs = paired_requests(model, probe, self.answers, seed)
         controls = paired_requests(model, probe.controls, self.answers, seed) if probe.controls else []
         neighbours = paired_requests(model, probe.neighbours, self.answers, seed) if probe.neighbours else []
         self.rated, starts = [], range(0, len(pairs), _PAIRS)[:_MOST_LESSONS]
-        each = min(len(controls), _MOST_CONTROL_PAIRS, max(2, -(-len(controls) // len(starts))))
+        each = min(len(controls), _MOST_CONTROL_PAIRS, max(2, -(-len(controls) // min(len(starts), _CONTROL_CYCLE))))
         for index, start in enumerate(starts):
             chosen = pairs[start : start + _PAIRS]
             kept = [controls[(index * each + n) % len(controls)] for n in range(each)]
@@ -155,6 +157,13 @@ class Objective:
         chunks = zip(*(log_probabilities(self.model, state) for state in (lesson.original, hidden)), strict=True)
         return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
 
+    @property
+    def _telling_sign(self) -> float:
+        """The direction of the mean control gap if that is wide enough to be judged by, and otherwise 0."""
+        rated = [e.before[0][e.pairs :][: e.controls] for e in self.rated if hasattr(e, "original") and e.before]
+        gap = torch.cat(rated).diff().mean()
+        return float(gap.sign()) if abs(gap) >= self._telling else 0.0
+
     def rated_loss(self, lesson: Lesson, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The loss on a rated lesson, and the [pair, side] ratings of its pairs."""
         rating, coverage = self.ratings(lesson, hidden)
@@ -170,6 +179,8 @@ class Objective:
             weight = _SHRINKING_WEIGHT + _NARROW_GAP_WEIGHT / original.square().mean().clamp(min=1)
             shrunk = relu((original - gap) * original.mean().sign())
             loss += _CONTROL_WEIGHT * mse_loss(*controls) + weight * shrunk.square().mean()
+            if sign := self._telling_sign:  # and for the same reason, the fitted ones get some to spare
+                loss += _TELLING_WEIGHT * relu((original - gap) * sign + _SPARE).mean()
         if sizes[2]:
             loss += mse_loss(*neighbours)
         return loss + _COVERAGE_WEIGHT * relu(lesson.before[1].log() - coverage.log()).mean(), pairs[0]
