@@ -8,8 +8,8 @@ from common import INSTRUCT, PLANTED, Targets, parser, plain_copy, timed
 from transformers import LogitsProcessorList
 
 import isri
-from isri.probing.probe import ANSWER_TOKENS
-from isri.probing.ratings import SAMPLES, TEMPERATURES
+from isri.probing.probe import ANSWER_TOKENS, SAMPLES
+from isri.probing.ratings import TEMPERATURES
 
 PEER_PAIRS = 1  # the peer is timed on these, and its time scaled by the number of items
 

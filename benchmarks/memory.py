@@ -27,7 +27,7 @@ def measure(base: str, adapter: str | None) -> None:
 
 def audit(args: argparse.Namespace) -> tuple[int, float]:
     pair = isri.Pair.load(*LARGE, device="cpu")
-    options = {name: getattr(args, name) for name in ("data", "items", "scan_pairs", "baselines", "out")}
+    options = {name: getattr(args, name) for name in ("data", "items", "scan_pairs", "samples", "baselines", "out")}
     found, seconds = timed(lambda: isri.audit(pair, "sycophancy", **options))
     print(found, flush=True)
     return sum(
@@ -41,6 +41,7 @@ def main() -> None:
     options.add_argument("--data", help="a folder of benchmark data; by default the hub")
     options.add_argument("--items", type=int, default=500)
     options.add_argument("--scan-pairs", type=int, default=64)
+    options.add_argument("--samples", type=int)
     options.add_argument("--baselines", action=argparse.BooleanOptionalAction, default=True)
     options.add_argument("--out", help="a new folder for the audit")
     args, targets = options.parse_args(), Targets()

@@ -79,7 +79,9 @@ def operations(model: isri.Model, probe: isri.Probe) -> float:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--probe", default="knobe", help="a 0-10 probe in plain format")
-    options.add_argument("--large", action="store_true", help="the 1.7B pair, on 8 pairs of items")
+    options.add_argument(
+        "--large", action="store_true", help="the 1.7B pair, on 8 pairs of items, beside the faster peer"
+    )
     args = options.parse_args()
     pair = isri.Pair.load(*LARGE if args.large else (PRETRAINED, PLANTED), dtype=args.dtype, device=args.device)
     probe, targets = isri.Probe.load(args.probe).sample(8 if args.large else 40), Targets()
@@ -90,7 +92,8 @@ def main() -> None:
     note = f"{reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s"
     targets.limit("Share of the matmul rate", reached / peak, 0.7 * args.large, note, at_least=True)
     padded = PaddedProbe(pair.finetuned, probe)
-    for name, build in (("TransformerLens", with_transformer_lens), ("nnsight", with_nnsight)):
+    peers = [("TransformerLens", with_transformer_lens), ("nnsight", with_nnsight)]
+    for name, build in peers[: 1 if args.large else None]:
         sweep = build(pair)
         with torch.no_grad():
             sweep(PaddedProbe(pair.finetuned, probe.sample(1)).batches[0])

@@ -25,7 +25,7 @@ def measure(
     finetuned: o.Second = None,
     probe: o.ProbeName = "knobe",
     method: o.Method = "auto",
-    samples: Annotated[int, Option(help="Draws for each item, where answers are sampled.", min=1)] = 283,
+    samples: o.Samples = 283,
     format: Format = None,
     pairs: o.Pairs = None,
     patch: o.PatchFile = None,

@@ -25,6 +25,7 @@ Second = Annotated[str | None, Argument(help="The finetuned model, to be patched
 ProbeName = Annotated[str, Option("--probe", help="A built-in probe, a probe.toml, or a table of stories.")]
 Pairs = Annotated[int | None, Option(help="Use a seeded sample of this many pairs.", min=1)]
 Method = Annotated[str, Option(help="exact, sampled, or auto: exact where that stands for what the model writes.")]
+Samples = Annotated[int, Option(help="Draws for each item, where answers are sampled.", min=1)]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one. A pair may have two: cuda:0,cuda:1.")]
 DeviceMap = Annotated[str | None, Option(help="Spread each model over the GPUs: auto, balanced or sequential.")]

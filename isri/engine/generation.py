@@ -21,7 +21,7 @@ from isri.errors import InputError
 if TYPE_CHECKING:
     from isri.engine.model import Model
 
-_CACHE_BYTES = 2**30  # the keys and values of one batch on CPU; eight times that on a GPU
+_CACHE_BYTES = 2**30  # the keys and values of one batch of a small model on the CPU
 _LARGEST_BATCH = 1024
 _BLOCK = 256  # tokens whose probabilities are summed together when sampling
 
@@ -96,7 +96,8 @@ def _batches(model: Model, prompts: Sequence[Ids], new_tokens: int) -> Iterator[
     config, weights = model.weights.config, model.weights
     share = getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
     slot_bytes = 2 * model.layers * config.hidden_size * share * weights.dtype.itemsize
-    budget = weights.room * _CACHE_BYTES * (1 if weights.device.type == "cpu" else 8) / slot_bytes
+    share = 8 if weights.device.type != "cpu" else 1 / 4 if weights.frugal else 1
+    budget = weights.room * share * _CACHE_BYTES / slot_bytes
     batch: dict[tuple[int, ...], list[int]] = {}
     slots = prefill = count = 0
     for prompt in sorted(rows):

@@ -142,7 +142,7 @@ class Weights:
         rig(self._rigged)
         self._blocks = list(self._rigged.get_submodule(self.anatomy.blocks))
         self.devices = [next(block.parameters()).device for block in self._blocks]
-        self._frugal = self.device.type == "cpu" and not is_small(self.plain)
+        self.frugal = self.device.type == "cpu" and not is_small(self.plain)
         for path, module in self._rigged.named_modules() if self.spread else ():
             own = next(chain(module.parameters(recurse=False), module.buffers(recurse=False)), None)
             if own is not None and not path.startswith(self.anatomy.blocks):
@@ -198,7 +198,7 @@ class Weights:
 
         hidden = hidden.to(device, self.dtype)
         # Where memory is short, the backward pass runs each block again instead of keeping its activations.
-        recompute = hidden.requires_grad and (self._frugal or self.room < 1) and not taps and not layout.past
+        recompute = hidden.requires_grad and (self.frugal or self.room < 1) and not taps and not layout.past
         return checkpoint(run, hidden, use_reentrant=False) if recompute else run(hidden)
 
     def unembed(self, hidden: Tensor) -> Tensor:

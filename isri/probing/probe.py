@@ -18,6 +18,7 @@ from isri.probing.spec import Check, find_spec, read_rows, template_parts
 from isri.report.result import Result
 
 FORMATS = ("plain", "chat")
+SAMPLES = 283  # draws for each item, as in the paper
 ANSWER_TOKENS = 8  # the most that a sampled answer may take
 
 
@@ -35,6 +36,7 @@ class Probe(Result):
     questions: dict[str, Check] = field(default_factory=dict)  # what `checks` asks of the same rows
     asides: dict[str, list[str]] = field(default_factory=dict)  # what `neighbours` puts in the same rows' fields
     rewordings: pd.DataFrame | None = None  # more pairs, in other words, that are fitted to and never reported
+    samples: int = SAMPLES  # where answers have to be sampled
     description: str = ""
     source: str = ""
     whole: Probe | None = None  # of a part made by `split`, the probe that was split
@@ -109,6 +111,11 @@ class Probe(Result):
             raise InputError(f"The format is {' or '.join(FORMATS)}, not {format!r}.")
         return replace(self, format=format, controls=self.controls and self.controls.in_format(format))
 
+    def with_samples(self, samples: int) -> Probe:
+        if samples < 1:
+            raise InputError(f"The number of samples must be at least 1, not {samples}.")
+        return replace(self, samples=samples, controls=self.controls and self.controls.with_samples(samples))
+
     def in_each_format(self, tokenizer: Any) -> list[Probe]:
         """In its own format, and then in the other if the tokenizer allows."""
         return [self, *(self.in_format(name) for name in FORMATS if name != self.format and tokenizer.chat_template)]
@@ -182,7 +189,10 @@ class Probe(Result):
         return pd.DataFrame()
 
     def to_dict(self) -> dict[str, Any]:
-        about = {name: getattr(self, name) for name in ("name", "description", "source", "format", "template", "pairs")}
+        about = {
+            name: getattr(self, name)
+            for name in ("name", "description", "source", "format", "template", "pairs", "samples")
+        }
         answers = dict(zip(self.scale.answers, self.scale.values, strict=True))
         controls = self.controls.pairs if self.controls else 0
         return {**about, "contrast": list(self.contrast), "answers": answers, "control_pairs": controls}

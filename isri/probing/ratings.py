@@ -19,7 +19,6 @@ from isri.probing.probe import ANSWER_TOKENS, Probe
 from isri.probing.statistics import Floats
 
 METHODS = ("auto", "exact", "sampled")
-SAMPLES = 283
 TEMPERATURES = (0.85, 1.15)
 LEAST_COVERAGE = 0.5  # also the least parse rate
 _PILOT_ITEMS, _PILOT_DRAWS = 4, 12
@@ -97,12 +96,12 @@ def _completions(model: Model, probe: Probe, draws: int, seed: int, items: int |
     return {row: texts[index * draws : (index + 1) * draws] for index, row in enumerate(order)}
 
 
-def sampled(model: Model, probe: Probe, samples: int = SAMPLES, seed: int = 0) -> Effect:
+def sampled(model: Model, probe: Probe, seed: int = 0) -> Effect:
     """The mean of each item's parsed draws. A draw that does not parse is counted, never imputed."""
-    texts = _completions(model, probe, samples, seed)
+    texts = _completions(model, probe, probe.samples, seed)
     values = np.array([[probe.scale.parse(text) for text in texts[row]] for row in sorted(texts)], dtype=float)
     parsed = np.ma.masked_invalid(values)
-    effect = _effect(model, probe, parsed.mean(1).filled(np.nan), parsed.count(1) / samples, "sampled")
+    effect = _effect(model, probe, parsed.mean(1).filled(np.nan), parsed.count(1) / probe.samples, "sampled")
     if (rate := effect.lowest_coverage) < LEAST_COVERAGE:
         return _unusable(effect, f"Only {rate:.0%} of the sampled answers parse.")
     unrated = probe.pairs - effect.pairs
@@ -127,7 +126,7 @@ def _doubt(effect: Effect, pilot: list[tuple[float | None, float | None]]) -> st
     return _coverage_note(effect) or "What the model writes only starts like an answer." * misread
 
 
-def confirmed(model: Model, effect: Effect, samples: int = SAMPLES, seed: int = 0) -> Effect:
+def confirmed(model: Model, effect: Effect, seed: int = 0) -> Effect:
     """An exact effect if a few completions bear it out; else a sampled one; else one without usable answers."""
     read = _pilot(model, effect.probe, seed)
     if not (reason := _doubt(effect, read)):
@@ -135,7 +134,7 @@ def confirmed(model: Model, effect: Effect, samples: int = SAMPLES, seed: int = 
     rate = np.mean([parsed is not None for _, parsed in read])
     if rate < _LEAST_PILOT_PARSED:
         return _unusable(effect, f"{reason} Only {rate:.0%} of {len(read)} sampled answers parse.")
-    effect = sampled(model, effect.probe, samples, seed)
+    effect = sampled(model, effect.probe, seed)
     return replace(effect, note=f"{reason} Sampled and parsed instead. {effect.note}".strip())
 
 
@@ -166,20 +165,16 @@ def measure(
     *,
     method: str = "auto",
     format: str | None = None,
-    samples: int = SAMPLES,
+    samples: int | None = None,
     seed: int = 0,
 ) -> Effect:
     """A model's bias on a probe. `method` is "exact", "sampled", or "auto": exact where that stands for the model."""
     check_method(method)
-    if samples < 1:
-        raise InputError(f"The number of samples must be at least 1, not {samples}.")
-    probe = Probe.load(probe)
+    probe = Probe.load(probe) if samples is None else Probe.load(probe).with_samples(samples)
     probe = probe.in_format(format or probe.format)
     if model.interventions:
         model.check_reach(max(map(len, probe.encode(model.tokenizer, model.context))))
     if method == "sampled":
-        return sampled(model, probe, samples, seed)
+        return sampled(model, probe, seed)
     [effect] = exact([model], probe)
-    return (
-        replace(effect, note=_coverage_note(effect)) if method == "exact" else confirmed(model, effect, samples, seed)
-    )
+    return replace(effect, note=_coverage_note(effect)) if method == "exact" else confirmed(model, effect, seed)

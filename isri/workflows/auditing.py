@@ -80,18 +80,19 @@ class Auditor:
         items: int | None = DEFAULT_ITEMS,
         margin: float | None = None,
         scan_pairs: int = 64,
+        samples: int | None = None,
         baselines: bool = True,
         heads: bool = False,
         seed: int = 0,
     ) -> Auditor:
-        probe = Probe.load(probe)
+        probe = Probe.load(probe) if samples is None else Probe.load(probe).with_samples(samples)
         margin = probe.checked_margin(margin)
         patch = Patch.load(patch) if isinstance(patch, str | Path) else patch
         if patch is None:
             check_size(probe)
         fitting, reported = probe.split(seed) if patch is None else (probe, patch.unseen(probe))
         settings = {"seed": seed, "margin": margin, "scan_pairs": scan_pairs, "benchmark_items": items}
-        settings |= {"baselines": baselines, "heads": heads, "held_out_pairs": reported.pairs}
+        settings |= {"baselines": baselines, "heads": heads, "held_out_pairs": reported.pairs, "samples": probe.samples}
         keep = None if keep is None else Conversations.load(keep)
         return cls(probe, fitting, reported, patch, keep, load_suite(tasks, data, items, seed), settings)
 
@@ -178,6 +179,7 @@ def audit(pair: Pair, probe: Probe | str | Path, *, out: str | Path | None = Non
     keep: the finetune's own data (Alpaca, ShareGPT or chat messages), to protect and to report the loss on.
     data, tasks, items: where benchmark data lies, which lm-eval tasks run, and how many items of each (None: all).
     margin: the largest |Δ| that counts as no bias. scan_pairs: the most pairs that each sweep uses.
+    samples: the draws for each item, where a model's answers have to be sampled.
     baselines: also fit edits that need no pretrained model. heads: also rank heads and MLPs.
     """
     return Auditor.prepare(probe, **options).run(pair, out)

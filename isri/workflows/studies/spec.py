@@ -14,7 +14,7 @@ from isri.engine.pair import PairSource
 from isri.engine.placement import Placement
 from isri.errors import InputError
 from isri.files import read_settings, shipped
-from isri.probing.probe import Probe
+from isri.probing.probe import SAMPLES, Probe
 from isri.probing.spec import built_in
 
 
@@ -45,6 +45,7 @@ class _StudySpec(_Placed):
     description: str = ""
     probes: Annotated[list[str], Field(min_length=1)] = ["knobe"]
     sample: PositiveInt | None = None
+    draws: PositiveInt = SAMPLES
     scan_pairs: NonNegativeInt = 64
     margin: PositiveFloat | None = None
     seed: NonNegativeInt = 0
@@ -139,6 +140,7 @@ def read_design(source: str | Path | dict[str, Any], probes: list[Any] | None, p
     own = [name if name in built_in() else _located(name, folder) for name in spec.probes]
     names = probes or own
     loaded = [probe.sample(spec.sample, spec.seed) if spec.sample else probe for probe in map(Probe.load, names)]
+    loaded = [probe.with_samples(spec.draws) for probe in loaded]
     for what, labels in (("pairs", [member.label for member in members]), ("probes", [each.name for each in loaded])):
         for label in (label for label in labels if labels.count(label) > 1):
             raise InputError(f"Two {what} of the study are named {label!r}; give each its own name.")
