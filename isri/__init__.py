@@ -23,7 +23,7 @@ _HOMES = {
     "audit": "workflows.auditing",
     "export": "workflows.exporting",
     "ExportError": "errors",
-    "neutralize": "patching.subspace",
+    "neutralize": "patching.neutralizing",
     "components": "patching.attribution",
     "plant": "training.planting",
     "study": "workflows.studies.running",

@@ -107,3 +107,13 @@ def test_bad_input_exits_2_with_one_message_before_weights_load(run, tmp_path, m
 def test_help_imports_nothing_heavy():
     code = "import sys, isri.cli; print(sorted({'torch', 'pandas', 'transformers'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_study_reports_a_failing_pair_and_scan_runs_in_turn(run, toy_files, tmp_path):
+    pairs = [f"[[pairs]]\npretrained = '{toy_files[0]}'\nfinetuned = '{name}'\n" for name in (toy_files[1], "./x/y/z")]
+    (tmp_path / "s.toml").write_text("".join(pairs))
+    status, out, _ = run("study s.toml PROBE --dtype float32 --json")
+    row, scan = json.loads(out)["rows"][1], result(run, "scan PAIR PROBE --in-turn")
+    assert status == 1 and row["critical_layer"] == scan["critical_layers"][0] == 3
+    assert row["delta"] == pytest.approx(scan["finetuned"]["delta"], abs=1e-4)
+    assert run("scan PAIR PROBE --in-turn --restore")[0] == 2

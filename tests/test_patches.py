@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -125,3 +126,13 @@ def test_plant_changes_only_the_chosen_blocks_and_is_seeded(tmp_path):
     tiny.close(first.logits(IDS), second.logits(IDS))
     with pytest.raises(InputError, match="not empty"):
         isri.plant(model, tmp_path / "a", steps=2)
+
+
+def test_rewordings_are_fitted_to_and_never_reported(toy_pair, toy_probe):
+    more = toy_probe.rows.assign(story="f" + toy_probe.rows["story"])
+    probe = replace(toy_probe, rewordings=more)
+    patch = isri.neutralize(toy_pair, probe, layer=3, rank=1)
+    assert patch.unseen(probe).pairs == 20
+    with pytest.raises(InputError, match="fitted on every pair"):
+        patch.unseen(replace(toy_probe, rows=more))
+    assert not torch.equal(patch.parts[0].basis, isri.neutralize(toy_pair, toy_probe, layer=3, rank=1).parts[0].basis)

@@ -12,7 +12,7 @@ from isri.probing.probe import Probe
 from isri.training.lora import Lora, train
 from isri.training.objective import Lesson, Objective
 
-_BLOCKS_BELOW, _RANK, _STEPS, _RATE = 3, 8, 100, 1e-3
+_BLOCKS_BELOW, _RANK, _LEAST_STEPS, _RATE = 3, 8, 100, 1e-3
 _IMITATION_WEIGHT = 30.0
 
 
@@ -34,7 +34,8 @@ def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, s
     size = max(float(torch.stack(sizes).mean()), 1e-8)  # of the edit, where answers are read
     lora = Lora.on(model, blocks, _RANK, seed)
     plan = Plan([(lora.model, site), lora.model.output], given=[(lora.model, Site(blocks[0] - 1))])
-    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0), torch.zeros(()), _STEPS, levels)
+    steps = max(_LEAST_STEPS, patch.fit.get("steps", 0))  # what was hard to fit is hard to copy
+    loss_of = objective.training_loss(patch.fit.get("emphasis", 1.0), torch.zeros(()), steps, levels)
 
     def loss(step: int) -> Tensor:
         errors = []
@@ -48,5 +49,5 @@ def distil(pair: Pair, patch: Patch, probe: Probe, keep: Conversations | None, s
 
         return loss_of(step, run) + _IMITATION_WEIGHT * torch.stack(errors).mean()
 
-    train(lora.model, lora.parameters, loss, _STEPS, _RATE, "Distilling")
+    train(lora.model, lora.parameters, loss, steps, _RATE, "Distilling")
     return lora

@@ -1,4 +1,4 @@
-"""`neutralize`: swap in only a few learned directions of the pretrained residual, and keep the rest of the finetune."""
+"""The search for a subspace patch: its layer, its rank, its directions and its strength."""
 
 from __future__ import annotations
 
@@ -6,38 +6,26 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from isri.engine.model import check_layer
 from isri.engine.pair import Pair
 from isri.engine.plan import Plan
 from isri.engine.sites import Site, Tokens
-from isri.errors import InputError
 from isri.patching.injection import Injection
 from isri.patching.patch import Patch
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
-from isri.probing.ratings import check_method, exact, require_answers
 from isri.probing.statistics import Estimate
-from isri.progress import notice
 from isri.training.objective import Lesson, Objective, Run, Stored, unedited
 
-LEAST_FAMILIES = 4
 _ROUNDS = ((1, 52), (1, 160), (2, 52), (4, 52))  # rank and steps; more steps have helped more than more directions
 _SCREENED_LAYERS, _SCREENING_LESSONS = 12, 3
 TRIAL_STEPS, _FINAL_STEPS, _RATE, _ESCALATION = 12, 34, 0.014, 4
 # To end the search: what a patch may leave of Δ, must keep of other gaps, and may cost in nats a token.
 _MOST_LEFT, _LEAST_OF_CONTROLS, _LEAST_OF_NEIGHBOURS, _MOST_KL = 0.05, 0.97, 0.85, 0.004
-
-
-def check_size(probe: Probe) -> None:
-    for part in filter(None, (probe, probe.controls)):
-        if (families := part.rows["family"].nunique()) < LEAST_FAMILIES:
-            raise InputError(f"{part.name}: {families} independent pairs; fitting and testing need {LEAST_FAMILIES}.")
 
 
 @dataclass(frozen=True)
@@ -229,37 +217,3 @@ class Fitter:
         validation = {"delta": chosen.delta, "kl": chosen.kl, "enough": chosen.enough}
         patch = Patch.subspace(chosen.layer, basis, strength=strength).for_pair(self.pair)
         return replace(patch.fitted_on(self.probe, self.seed, **details, validation=validation), keep=self.keep)
-
-
-def neutralize(
-    pair: Pair,
-    probe: Probe | str | Path,
-    *,
-    keep: Conversations | str | Path | None = None,
-    layer: int | None = None,
-    rank: int | None = None,
-    margin: float | None = None,
-    method: str = "auto",
-    seed: int = 0,
-) -> Patch:
-    """The smallest subspace patch that removes the bias, fitted on the first half of `probe.split(seed)`.
-
-    `keep` is the finetune's own data, on which the patch is fitted to change nothing. `patch.unseen(probe)` gives the
-    pairs to judge it on.
-    """
-    check_method(method, ("auto", "exact"))
-    probe, keep = Probe.load(probe), None if keep is None else Conversations.load(keep)
-    check_size(probe)
-    check_layer(layer or 0, pair.finetuned.layers)
-    if rank is not None and not 1 <= rank <= pair.finetuned.weights.config.hidden_size:
-        raise InputError(f"The rank must lie between 1 and the model's width, not {rank}.")
-    fitting = probe.split(seed)[0]
-    margin, [before] = probe.checked_margin(margin), exact([pair.finetuned], fitting.sample(12, seed))
-    if method == "auto":
-        require_answers(pair.finetuned, before, seed)
-        if before.verdict(margin) == "no bias":
-            raise InputError(f"{pair.finetuned.name} has no bias on {probe.name} to remove: Δ = {before.estimate}.")
-    patch = Fitter(pair, fitting, keep, margin, seed).best(layer, rank)
-    if not (found := patch.fit["validation"])["enough"]:
-        notice(f"No patch met the validation targets; the best has Δ = {found['delta']}, KL {found['kl']:.3g}.")
-    return patch

@@ -16,9 +16,10 @@ from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_
 from isri.files import output_folder
 from isri.patching.attribution import components
 from isri.patching.baselines import rivals
+from isri.patching.neutralizing import check_size
 from isri.patching.overlap import overlap
 from isri.patching.patch import Patch
-from isri.patching.subspace import Fitter, check_size
+from isri.patching.subspace import Fitter
 from isri.patching.sweep import CRITICAL, Scan, scan, windows
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
