@@ -102,8 +102,11 @@ def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
     with torch.no_grad():
         before = theirs(IDS).logits
         ours = isri.Model.load(theirs, tokenizer=base)
-        close(theirs(IDS).logits, before, 0.05)
-    close(ours.logits(IDS), isri.Model.load(adapter, dtype="float32", bits=4).logits(IDS), 0.05)
+        assert torch.equal(theirs(IDS).logits, before)
+        with theirs.disable_adapter():
+            without = theirs(IDS).logits
+    # Their kernel computes in bfloat16, so agreement is judged against the size of the adapter's effect.
+    assert (ours.logits(IDS) - before).abs().mean() < 0.1 * (without - before).abs().mean()
 
 
 @pytest.mark.parametrize("adapter", [False, True])

@@ -242,4 +242,4 @@ def test_a_study_as_people_leave_it(toy_files, toy_probe, tmp_path):
 def test_published_figures_go_only_with_a_probe_that_is_asked_as_theirs_was():
     other = replace(isri.Probe.load("knobe").sample(4), name="other stories")
     assert read_design("paper", ["sycophancy"], {}).published_on is None
-    assert read_design("paper", ["sycophancy", other], {}).published_on is other
+    assert read_design("paper", ["sycophancy", other], {}).published_on.name == "other stories"

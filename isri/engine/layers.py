@@ -16,7 +16,9 @@ class _Codes:
     """A bitsandbytes layer's weights. Its own modules repack them on first use, in a form that passes no gradient."""
 
     def __init__(self, module: Any) -> None:
-        state = module.state_dict()  # which also undoes any such repacking
+        if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
+            module = copy.deepcopy(module)
+        state = module.state_dict()  # which undoes any such repacking, in place and with some rounding
         self.codes, self.scales = state["weight"], state.get("SCB")
         self.state = copy.deepcopy(getattr(module.weight, "quant_state", None))
         self.transposed = getattr(module, "source_cls", None) is Conv1D

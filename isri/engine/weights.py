@@ -20,6 +20,7 @@ from isri.engine.anatomy import Anatomy, head_matrices, structural_copy
 from isri.engine.attention import Layout, Memory, attend
 from isri.engine.layers import folded, rig
 from isri.engine.linear import accelerate_linears, is_small
+from isri.engine.pressure import out_of_memory, release_heap
 from isri.engine.shelf import Tape
 from isri.errors import InputError
 from isri.progress import notice
@@ -116,10 +117,6 @@ def _to_device(device: torch.device, module: Any, args: Any, kwargs: Any) -> Any
     return send_to_device((args, kwargs), device)
 
 
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
 class Weights:
     """A `transformers` causal language model, split into embedding, blocks and unembedding."""
 
@@ -168,10 +165,12 @@ class Weights:
     def shrinking(self, attempt: Callable[[], T]) -> T:
         """The result of work whose batches follow `room`, which is halved whenever memory runs out."""
         while True:
+            if self.frugal:
+                release_heap()
             try:
                 return attempt()
             except (RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error):
+                if not out_of_memory(error):
                     raise
             if self.room <= _LEAST_ROOM:
                 raise InputError(f"{self.name} runs out of memory on the smallest batches; try --bits 8 or --bits 4.")
