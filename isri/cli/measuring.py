@@ -1,6 +1,7 @@
 """Commands that read models: measure, scan, eval and generate."""
 
 import json
+import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -122,6 +123,10 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched form item by item."""
+    # oneDNN keeps code for 1,024 shapes, which a fit reuses and a long evaluation only piles up.
+    # It reads these as torch loads.
+    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(limit, "256")
     from isri.engine.recipe import Recipe
     from isri.evaluation.preservation import run_suite, run_suite_on
     from isri.evaluation.suite import load_suite

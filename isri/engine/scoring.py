@@ -15,15 +15,12 @@ from torch import Tensor
 from isri.engine.journal import digest
 from isri.engine.packing import Ids, Pack, Request, packs, shards
 from isri.engine.plan import Plan, Point
-from isri.engine.pressure import release_heap
 from isri.engine.shelf import Tape
 from isri.engine.sites import Site
 from isri.progress import bar
 
 if TYPE_CHECKING:
     from isri.engine.model import Model
-
-_PACKS_BETWEEN_RELEASES = 8
 
 
 class Reads(NamedTuple):
@@ -92,9 +89,7 @@ def by_shard(
 
     def packed(shard: Shard, done: int) -> Iterator[Pack]:
         name, start, progress.n = digest(shard.requests), 0, done
-        for number, pack in enumerate(packs(shard.requests, model.token_budget, carry=carry), 1):
-            if number % _PACKS_BETWEEN_RELEASES == 0:
-                release_heap()
+        for pack in packs(shard.requests, model.token_budget, carry=carry):
             yield replace(pack, place=(name, start) if carry else None)
             start += len(pack.ids)
             progress.update(len(pack.requests))
