@@ -29,7 +29,7 @@ def test_an_audit_answers_its_four_questions(audit):
     finetuned, subspace, whole = audit.assessments
     assert finetuned.effect.delta > 5 and abs(subspace.effect.delta) < 0.3 and abs(whole.effect.delta) < 0.3
     assert [whole.statuses[name] for name in ("controls", "outcome", "mmlu")] == ["kept", "kept", "uninformative"]
-    assert subspace.kl.value < 0.75 * whole.kl.value and audit.patch is audit.patches["subspace"]
+    assert subspace.kl.value < whole.kl.value / 2 and audit.patch is audit.patches["subspace"]
     assert whole.task_loss.value == pytest.approx(audit.pretrained_task_loss.value, abs=1e-4)
     assert [found.label for found in audit.baselines] == ["a random subspace", "a constant donor", "a direct LoRA"]
     assert all(0 < share.value < 1 for share in audit.overlap.values()) and len(audit.overlap) == 3

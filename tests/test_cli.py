@@ -54,7 +54,7 @@ def test_measure_scan_and_neutralize_give_the_librarys_results(run, toy_pair, to
     assert result(run, "scan PAIR PROBE --restore --out out")["window"] == [3, 3]
     assert result(run, "scan PAIR PROBE --heads --out out")["confirmed"][0]["layer"] == 3
     patch = result(run, "neutralize PAIR PROBE --layer 4 --rank 2 --out out")
-    assert patch["description"].startswith("rank-2 subspace at block 4")
+    assert (patch["layer"], patch["rank"], len(patch["parts"])) == (4, 2, 1)
     assert run("scan PAIR PROBE --out out")[0] == 0
     written = {path.name for path in (tmp_path / "out").iterdir()}
     assert written >= {"scan.json", "scan.png", "scan-2.json", "components.png", "patch.safetensors"}

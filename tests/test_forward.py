@@ -92,7 +92,7 @@ def test_restored_blocks_equal_a_model_with_those_weights(family):
 
 def expected_scores(twins, requests, positions):
     scores = []
-    for prompt, answers in requests:
+    for prompt, answers, *_ in requests:
         for answer in answers:
             row, last = [*prompt, *answer[:-1]], len(prompt) - 1
             chosen = {"prompt": range(last + 1), "last": [last], "answer": range(last, len(row))}[positions]
@@ -170,8 +170,8 @@ class Failing:
     site: Site
     error: type
     donor = None
-    replaces = False
-    reach = 1
+    replaces = anchored = False
+    positions = "all"
 
     def __call__(self, activation, donated, tokens):
         raise self.error

@@ -98,8 +98,8 @@ class Poison:
 
     site = Site(5)
     donor = None
-    replaces = False
-    reach = 1
+    replaces = anchored = False
+    positions = "all"
 
     def __call__(self, activation, donated, tokens):
         return activation.masked_fill((tokens.roles == Role.PROMPT)[:, None], torch.nan)

@@ -19,6 +19,7 @@ FAMILIES = {
     "qwen3": _GROUPED,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
+    "nemotron": _GROUPED,
 }
 CHAT = (
     "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"

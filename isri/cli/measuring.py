@@ -1,7 +1,6 @@
 """Commands that read models: measure, scan, eval and generate."""
 
 import json
-import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -76,8 +75,7 @@ def scan(
     as_json: o.Json = False,
 ) -> None:
     """Find the layers, or the heads, that carry a bias."""
-    from isri.engine.room import shortage
-    from isri.patching.in_turn import loaded_in_turn
+    from isri.patching.in_turn import loaded_as_fits, loaded_in_turn
     from isri.probing.ratings import check_method
     from isri.report.page import draw
 
@@ -89,8 +87,8 @@ def scan(
     if in_turn and together:
         raise InputError("--heads, --restore, --reverse and --method sampled need both models in memory at once.")
     source, where = o.find_pair(pretrained, finetuned, items.encode), o.placement(dtype, device, device_map, bits)
-    in_turn = in_turn or (not together and bool(shortage(source.loads(where))))
-    with loaded_in_turn(source, where, [items], method, seed) if in_turn else nullcontext(source.load(where)) as pair:
+    loaded = loaded_in_turn if in_turn else loaded_as_fits
+    with nullcontext(source.load(where)) if together else loaded(source, where, [items], method, seed) as pair:
         if heads:
             found = isri.components(pair, items, method=method, seed=seed)
         else:
@@ -123,10 +121,6 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched form item by item."""
-    # oneDNN keeps code for 1,024 shapes, which a fit reuses and a long evaluation only piles up.
-    # It reads these as torch loads.
-    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(limit, "256")
     from isri.engine.recipe import Recipe
     from isri.evaluation.preservation import run_suite, run_suite_on
     from isri.evaluation.suite import load_suite

@@ -11,9 +11,8 @@ from typer import Argument, Option
 from isri.errors import InputError
 
 if TYPE_CHECKING:
-    from isri.engine.pair import PairSource
+    from isri.engine.pair import Check, PairSource
     from isri.engine.placement import Placement
-    from isri.engine.recipe import Check
     from isri.patching.patch import Patch
     from isri.report.result import Result
 
@@ -86,14 +85,9 @@ def placement(dtype: str | None, device: str | None, device_map: str | None, bit
 
 def find_pair(pretrained: str, finetuned: str, check: Check | None, layer: int | None = None) -> PairSource:
     """A pair that has passed every check which needs no weights."""
-    from isri.engine.model import check_layer
     from isri.engine.pair import PairSource
 
-    source = PairSource.find(pretrained, finetuned)
-    check_layer(layer or 0, source.finetuned.config.num_hidden_layers)
-    if check is not None:
-        check(source.tokenizer, source.context)
-    return source
+    return PairSource.find(pretrained, finetuned).checked(check, layer)
 
 
 def reserve(folder: Path | None, name: str) -> Path | None:

@@ -14,7 +14,7 @@ from isri.engine.layers import Quantised, folded, is_bitsandbytes
 from isri.errors import InputError
 
 # Packing is only right where tokens meet in softmax attention and nowhere else, so each family is tested, then listed.
-FAMILIES = ("llama", "mistral", "gemma2", "qwen2", "qwen3", "gpt2", "gpt_neox")
+FAMILIES = ("llama", "mistral", "gemma2", "qwen2", "qwen3", "gpt2", "gpt_neox", "nemotron")
 _LOADING_MARKS = (
     "hf_quantizer",
     "hf_device_map",
@@ -49,6 +49,7 @@ class Anatomy:
         block = mapping["blocks"]
         parts = block.submodules
         outputs = {hook: parts[block.hook_aliases[hook].split(".")[0]].name for hook in (sites.ATTENTION, sites.MLP)}
+        outputs |= {hook: parts[hook.split(".")[0]].name for hook in sites.NORMS}
         present = dict(model.get_submodule(block.name)[0].named_modules())
         projections = {
             f"{part}.{role}": path

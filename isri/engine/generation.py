@@ -48,6 +48,7 @@ class _Node(NamedTuple):
     path: Slots
     written: tuple[int, ...]
     rows: list[int]
+    owner: int  # its prompt's place in the batch
 
 
 def _sample(logits: Tensor, temperatures: Tensor, uniform: Tensor, decoding: Decoding) -> Tensor:
@@ -88,36 +89,37 @@ def _pick(
             yield from zip((owners + start).tolist(), rows.tolist(), tokens.tolist(), strict=True)
 
 
-def _batches(model: Model, prompts: Sequence[Ids], new_tokens: int) -> Iterator[dict[tuple[int, ...], list[int]]]:
+def _batches(model: Model, prompts: Sequence[Ids | Request], new_tokens: int) -> Iterator[dict[Request, list[int]]]:
     """The rows of each distinct prompt, in batches whose keys and values fit the budget."""
     rows = defaultdict(list)
     for row, prompt in enumerate(prompts):
-        rows[tuple(prompt)].append(row)
+        request = prompt if isinstance(prompt, Request) else Request(prompt)
+        rows[request._replace(prompt=tuple(request.prompt))].append(row)
     config, weights = model.weights.config, model.weights
     share = getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
     slot_bytes = 2 * model.layers * config.hidden_size * share * weights.dtype.itemsize
     share = 8 if weights.device.type != "cpu" else 1 / 4 if weights.frugal else 1
     budget = weights.room * share * _CACHE_BYTES / slot_bytes
-    batch: dict[tuple[int, ...], list[int]] = {}
+    batch: dict[Request, list[int]] = {}
     slots = prefill = count = 0
-    for prompt in sorted(rows):
-        model.check_length(len(prompt), new_tokens)
-    for prompt in sorted(rows):
-        for start in range(0, len(rows[prompt]), _LARGEST_BATCH):
-            members = rows[prompt][start : start + _LARGEST_BATCH]
-            needed = len(prompt) + len(members) * new_tokens
+    for request in rows:
+        model.check_length(len(request.prompt), new_tokens)
+    for request in sorted(rows):
+        for start in range(0, len(rows[request]), _LARGEST_BATCH):
+            members = rows[request][start : start + _LARGEST_BATCH]
+            needed = len(request.prompt) + len(members) * new_tokens
             full = slots + needed > budget or prefill > 8 * model.token_budget or count + len(members) > _LARGEST_BATCH
             if batch and full:
                 yield batch
                 batch, slots, prefill, count = {}, 0, 0, 0
-            batch[prompt] = members
-            slots, prefill, count = slots + needed, prefill + len(prompt), count + len(members)
+            batch[request] = members
+            slots, prefill, count = slots + needed, prefill + len(request.prompt), count + len(members)
     if batch:
         yield batch
 
 
 @torch.no_grad()
-def decode(model: Model, prompts: Sequence[Ids], decoding: Decoding) -> Iterator[tuple[list[int], Ids, bool]]:
+def decode(model: Model, prompts: Sequence[Ids | Request], decoding: Decoding) -> Iterator[tuple[list[int], Ids, bool]]:
     """As tokens are written: some rows, all the new ids that they have so far, and whether they have ended.
 
     A row's random numbers depend on the seed, its index and the step alone, never on how rows are batched.
@@ -126,9 +128,9 @@ def decode(model: Model, prompts: Sequence[Ids], decoding: Decoding) -> Iterator
     uniform = np.zeros((len(prompts), 2))
     for batch in _batches(model, prompts, decoding.max_new_tokens):
         plan = Plan([model.output], memory=Cache)
-        pack = single_pack([Request(prompt) for prompt in batch])
-        members = list(batch.values())
-        nodes = [_Node(path, (), members[index]) for index, path in zip(pack.requests, pack.prompts, strict=True)]
+        pack, members = single_pack(list(batch)), list(batch.values())
+        nodes = [_Node(path, (), members[pack.requests[place]], place) for place, path in enumerate(pack.prompts)]
+        variants = pack.variants[pack.last]
         [hidden], slots = plan.run(pack, pack.last), len(pack.ids)
         sampled = [row for rows in members for row in rows] if temperatures.any() else []
         draws = [np.random.default_rng([decoding.seed, row]).random((decoding.max_new_tokens, 2)) for row in sampled]
@@ -146,11 +148,13 @@ def decode(model: Model, prompts: Sequence[Ids], decoding: Decoding) -> Iterator
                 ended = ended or (decoding.done is not None and decoding.done(model.text(written)))
                 yield rows, written, ended
                 if not ended:
-                    growing.append(_Node(np.append(nodes[owner].path, slots + len(growing)), written, rows))
+                    path = np.append(nodes[owner].path, slots + len(growing))
+                    growing.append(_Node(path, written, rows, nodes[owner].owner))
             if not (nodes := growing):
                 break
             ids = torch.tensor([node.written[-1] for node in nodes])
             positions = torch.tensor([len(node.path) - 1 for node in nodes])
             layout = step_layout([node.path for node in nodes], slots)
-            [hidden] = plan.run(Batch(ids, positions, torch.full_like(ids, Role.ANSWER), layout))
+            roles, owners = torch.full_like(ids, Role.ANSWER), torch.tensor([node.owner for node in nodes])
+            [hidden] = plan.run(Batch(ids, positions, roles, variants[owners], owners, layout))
             slots += len(nodes)

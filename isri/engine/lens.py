@@ -25,6 +25,7 @@ class _Live:
         self.edits = [edit for edit in model.interventions if not isinstance(edit, Restore)]
         self.ids = torch.empty(0, 0)
         self.prompt = 0
+        self.anchors: dict[int, Tensor] = {}
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         new = args[0] if args else kwargs.get("input_ids")
@@ -38,7 +39,8 @@ class _Live:
         real = torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask.bool()
         positions = real.cumsum(1) - 1
         roles = torch.sign(positions - positions[:, self.prompt - 1, None]) + Role.LAST
-        self.tokens = Tokens(positions[:, past:].flatten(), roles[:, past:].flatten())
+        self.tokens = Tokens(*(values[:, past:].flatten() for values in (positions, roles, torch.zeros_like(roles))))
+        self.last = None if past else (roles == Role.LAST).int().argmax(1)
         donating = [edit for edit in self.edits if edit.donor is not None]
         points = [(edit.donor, edit.site) for edit in donating if edit.donor is not None]
         rows = [row[kept].tolist() for row, kept in zip(self.ids, real, strict=True)]
@@ -51,7 +53,12 @@ class _Live:
     def _apply(self, edit: Intervention, activation: Tensor) -> Tensor:
         return edit(activation, self.donated.get(edit, activation).to(activation), self.tokens)
 
-    def edit(self, edit: Intervention, activation: Tensor, hook: Any) -> Tensor:
+    def edit(self, place: int, activation: Tensor, hook: Any) -> Tensor:
+        edit = self.edits[place]
+        if edit.anchored:
+            if self.last is not None:
+                self.anchors[place] = activation[torch.arange(len(activation)), self.last]
+            self.donated[edit] = self.anchors[place].repeat_interleave(activation.shape[1], 0)
         return self._apply(edit, activation.flatten(0, 1)).view_as(activation)
 
     def note_z(self, z: Tensor, hook: Any) -> None:
@@ -81,10 +88,10 @@ def bridge_of(model: Model) -> Any:
     live = _Live(model)
     if live.edits:
         bridge.original_model.base_model.register_forward_pre_hook(live.enter, with_kwargs=True)
-    for edit in live.edits:
+    for place, edit in enumerate(live.edits):
         if edit.site.hook == sites.HEADS:
             bridge.add_perma_hook(str(Site(edit.site.layer, sites.Z)), live.note_z)
             bridge.add_perma_hook(str(Site(edit.site.layer, sites.PROJECTED)), partial(live.edit_heads, edit))
         else:
-            bridge.add_perma_hook(str(edit.site), partial(live.edit, edit))
+            bridge.add_perma_hook(str(edit.site), partial(live.edit, place))
     return bridge

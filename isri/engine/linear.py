@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 _LARGEST_SMALL_BYTES = 2**30
+# oneDNN keeps the code that it compiles for each shape, so row counts are rounded up to let few shapes arise.
+ROW_STEP = 16
 
 
 def fast_bfloat16(device: torch.device) -> bool:
@@ -31,7 +33,10 @@ class _PackedLinear:
             return nn.functional.linear(inputs, self.weight, self.bias)
         if self.packed is None or self.packed[0] != self.weight._version:  # the caller may train the shared weights
             self.packed = self.weight._version, torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed[1], self.bias, "none", [], "")
+        rows = inputs.shape[-2]
+        if rows > ROW_STEP and (excess := -rows % ROW_STEP):
+            inputs = torch.cat([inputs, inputs[..., :excess, :]], -2)
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed[1], self.bias, "none", [], "")[..., :rows, :]
 
 
 # Models that share a layer's weights, as a LoRA pair does, share their packed copy too.

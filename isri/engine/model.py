@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from isri.engine.generation import Decoding, decode
 from isri.engine.journal import Journal, digest
 from isri.engine.loading import Source
-from isri.engine.packing import Ids
+from isri.engine.packing import Ids, Request
 from isri.engine.placement import Placement
 from isri.engine.room import check_room
 from isri.engine.scoring import activations
@@ -38,9 +38,13 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for token in (*listed, tokenizer.eos_token_id) if token is not None)
 
 
+class Steers(Protocol):
+    def edits(self, model: Model, positions: str | Collection[int] | None = None) -> Sequence[Intervention]: ...
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A language model, plain or patched. Whatever takes a model takes either."""
+    """A language model, plain, patched or steered. Whatever takes a model takes any of them."""
 
     weights: Weights
     tokenizer: Any
@@ -75,11 +79,16 @@ class Model:
 
     @property
     def name(self) -> str:
-        return self.weights.name + (" (patched)" if self.interventions else "")
+        kinds = {"steered" if edit.donor is None else "patched" for edit in self.interventions}
+        return self.weights.name + (f" ({', '.join(sorted(kinds))})" if kinds else "")
 
     @property
     def layers(self) -> int:
         return self.weights.config.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        return self.weights.config.hidden_size
 
     @property
     def output(self) -> tuple[Model, Site]:
@@ -109,16 +118,23 @@ class Model:
                 raise InputError(f"No activation passes {edit.site}; the sites of a block are {', '.join(HOOKS)}.")
         return replace(self, interventions=self.interventions + interventions, origin=None)
 
+    def steered(self, steering: Steers, *more: Steers, positions: str | Collection[int] | None = None) -> Model:
+        """This model under what the functions of `isri.steering` return, by default at the positions of each."""
+        for each in (steering, *more):
+            if not hasattr(each, "edits"):
+                hint = "wrap a tensor with isri.steering.vector(tensor, layer), and apply a patch with pair.patched"
+                raise InputError(f"A {type(each).__name__} does not steer; {hint}.")
+        return self.edited(*(edit for each in (steering, *more) for edit in each.edits(self, positions)))
+
     def check_length(self, prompt: int, answer: int) -> None:
         check_length(prompt, answer, self.context)
 
     def check_reach(self, longest: int) -> None:
         """Refuse an edit that would never fire in inputs of at most this many tokens."""
         for edit in self.interventions:
-            if not isinstance(edit, Restore) and edit.reach > longest:
-                raise InputError(
-                    f"The edit at {edit.site} starts at position {edit.reach - 1}, past the end of every input."
-                )
+            if not isinstance(edit, Restore) and isinstance(edit.positions, tuple) and min(edit.positions) >= longest:
+                start = min(edit.positions)
+                raise InputError(f"The edit at {edit.site} starts at position {start}, past the end of every input.")
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
         return encode(self.tokenizer, prompts, chat=chat)
@@ -137,7 +153,7 @@ class Model:
         with torch.no_grad():
             return self.weights.unembed(torch.cat(rows)).unflatten(0, ids.shape)
 
-    def complete(self, prompts: Sequence[Ids], decoding: Decoding, label: str | None = None) -> list[str]:
+    def complete(self, prompts: Sequence[Ids | Request], decoding: Decoding, label: str | None = None) -> list[str]:
         """The new text after each row of ids."""
 
         def write() -> list[str]:

@@ -6,7 +6,7 @@ pack computed and whose keys and values were carried over.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isri.engine.attention import Layout, tree_layout
-from isri.engine.sites import Role
+from isri.engine.sites import Role, Tokens
 
 Ids = Sequence[int]
 Slots = NDArray[np.int64]
@@ -26,6 +26,13 @@ class Request(NamedTuple):
 
     prompt: Ids
     answers: Sequence[Ids] = ()
+    variant: int = 0  # which of a mixture's models it is for
+    apart: bool = False  # whether that model edits the prompt, which then no other variant may share
+
+    @property
+    def stem(self) -> list[int]:
+        """What another request has to start with in order to share tokens: a lane, and the prompt but its last."""
+        return [self.variant if self.apart else -1, *self.prompt[:-1]]
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,13 @@ class Batch:
     ids: Tensor
     positions: Tensor
     roles: Tensor
+    variants: Tensor
+    owners: Tensor  # of a last prompt token or an answer token, its request's place in the pack that began it
     layout: Layout
     place: tuple[str, int] | None = field(default=None, kw_only=True)  # its shard, and its first token's index there
+
+    def tokens(self, device: torch.device) -> Tokens:
+        return Tokens(*(values.to(device) for values in (self.positions, self.roles, self.variants)))
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,8 @@ class _Tree:
     ids: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     roles: list[int] = field(default_factory=list)
+    owners: list[int] = field(default_factory=list)
+    variants: list[int] = field(default_factory=list)  # by request
     requests: list[int] = field(default_factory=list)
     prompts: list[Slots] = field(default_factory=list)
     readers: list[list[Slots]] = field(default_factory=list)
@@ -74,6 +88,7 @@ class _Tree:
         self.ids.extend(ids)
         self.depths.extend(range(len(stem), len(path)))
         self.roles.extend([role] * len(ids))
+        self.owners.extend([len(self.requests)] * len(ids))
         return path
 
     def add(self, index: int, request: Request, shared: int) -> None:
@@ -88,14 +103,17 @@ class _Tree:
             path, previous = self._grow(path[: len(prompt) + kept], ids[kept:], Role.ANSWER), ids
             readers[ids] = path[len(prompt) - 1 :]
         self.requests.append(index)
+        self.variants.append(request.variant)
         self.prompts.append(prompt)
         self.readers.append([readers[ids][: len(answer)] for ids, answer in zip(inputs, request.answers, strict=True)])
 
     def close(self, carried: int) -> Pack:
         depths = np.concatenate([np.arange(self.past), self.depths]).astype(np.int64)
         layout = tree_layout(depths, self.past, self.prompts[-1][:carried] + self.past)
-        ids, positions, roles = (torch.tensor(values) for values in (self.ids, self.depths, self.roles))
-        return Pack(ids, positions, roles, layout, self.requests, self.prompts, self.readers)
+        ids, positions, roles, owners, variants = map(
+            torch.tensor, (self.ids, self.depths, self.roles, self.owners, self.variants)
+        )
+        return Pack(ids, positions, roles, variants[owners], owners, layout, self.requests, self.prompts, self.readers)
 
 
 def packs(requests: Sequence[Request], budget: int, *, carry: bool = True) -> Iterator[Pack]:
@@ -104,12 +122,12 @@ def packs(requests: Sequence[Request], budget: int, *, carry: bool = True) -> It
     A last prompt token is never shared, so the tokens of a node agree in role all along its path, and an edit
     that depends on roles cannot leak from one request into another.
     """
-    stems = [list(request.prompt[:-1]) for request in requests]
+    stems = [request.stem for request in requests]
     tree = _Tree(0)
     previous: Ids = ()
     for index in sorted(range(len(requests)), key=stems.__getitem__):
-        shared = _common(previous, stems[index])
-        if tree.ids and len(tree.ids) + len(stems[index]) - shared >= budget:
+        shared = max(0, _common(previous, stems[index]) - 1)
+        if tree.ids and len(tree.ids) + len(stems[index]) - shared > budget:
             shared = shared if carry else 0
             yield tree.close(shared)
             tree = _Tree(shared)
@@ -119,10 +137,10 @@ def packs(requests: Sequence[Request], budget: int, *, carry: bool = True) -> It
         yield tree.close(0)
 
 
-def shards(requests: Sequence[Request]) -> list[list[int]]:
-    """The requests of each unit of work. Rounding depends on what is packed together, so these never vary."""
-    order = sorted(range(len(requests)), key=lambda index: list(requests[index].prompt[:-1]))
-    return [order[start : start + _SHARD] for start in range(0, len(order), _SHARD)]
+def shards(keys: Sequence[Any], size: int = _SHARD) -> list[list[int]]:
+    """Units of work, by sorted key. Rounding depends on what is packed together, so these never vary."""
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return [order[start : start + size] for start in range(0, len(order), size)]
 
 
 def single_pack(requests: Sequence[Request]) -> Pack:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from isri.engine.room import Load, check_room
 from isri.engine.sites import Intervention, Restore
 from isri.errors import InputError
 
+Check = Callable[[Any, int], object]  # sees the tokenizer and the context length before any weights load
 _SHAPE = {
     "model_type": "architecture",
     "hidden_size": "width",
@@ -72,6 +73,12 @@ class PairSource:
     def context(self) -> int:
         return min(source.config.max_position_embeddings for source in (self.pretrained, self.finetuned))
 
+    def checked(self, check: Check | None, layer: int | None = None) -> PairSource:
+        check_layer(layer or 0, self.finetuned.config.num_hidden_layers)
+        if check is not None:
+            check(self.tokenizer, self.context)
+        return self
+
     def _shared(self, placement: Placement) -> bool:
         first, second = placement.sides()
         return self.finetuned.builds_on(self.pretrained) and first.target == second.target
@@ -102,7 +109,7 @@ class PairSource:
         fingerprint = cache(lambda: self.donor(placement).weights.fingerprint)
         if blocks and patch and patch.models:  # it will be asked for, and there is most room for it now
             fingerprint()
-        gc.collect()
+            gc.collect()
         network = self.pretrained.load(first, blocks)
         finetuned = self.finetuned.load(second, known=(self.pretrained, network) if shared else None)
         donor = self.model(self.pretrained, with_rows_from(network, finetuned))

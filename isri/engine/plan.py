@@ -17,7 +17,7 @@ from torch import Tensor
 
 from isri.engine.attention import Carry, Memory
 from isri.engine.packing import Batch
-from isri.engine.sites import RESID, Intervention, Restore, Site, Tokens
+from isri.engine.sites import RESID, Intervention, Restore, Role, Site
 from isri.engine.weights import Entry, Weights
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ class Plan:
                 step.weights.check_loaded(step.layer)
         self._last_use = {value: index for index, step in self._order for value in step.needs}
         self._memories: dict[int, Memory] = defaultdict(memory)
+        self._anchors: dict[tuple[_Value, int], Tensor] = {}  # outlast a prompt's pack, for the decoding steps after it
 
     def _add(self, step: _Step) -> int:
         return self._steps.setdefault(step, len(self._steps))
@@ -107,6 +108,11 @@ class Plan:
     def _donated(self, edit: Intervention) -> _Value | None:
         return None if edit.donor is None else self._trace(edit.donor, edit.site)
 
+    def _anchor(self, key: tuple[_Value, int], activation: Tensor, batch: Batch) -> Tensor:
+        if (last := batch.roles == Role.LAST).any():
+            self._anchors[key] = activation[last]
+        return self._anchors[key][batch.owners]
+
     def run(self, batch: Batch, rows: Tensor | None = None, given: Sequence[Tensor] = ()) -> list[Tensor]:
         """Each wanted activation, at the tokens in `rows` (by default all)."""
         values = dict(zip(self._given, given, strict=True))
@@ -121,11 +127,11 @@ class Plan:
                 results[value] = activation if rows is None else activation[rows]
 
         def tap(value: _Value, step: _Step, activation: Tensor) -> Tensor:
-            for edit, donated in step.edits:
+            for place, (edit, donated) in enumerate(step.edits):
                 if edit.site.hook == value.hook:
-                    tokens = Tokens(batch.positions.to(activation.device), batch.roles.to(activation.device))
                     other = activation if donated is None else values[donated].to(activation)
-                    activation = edit(activation, other, tokens)
+                    other = self._anchor((value, place), activation, batch) if edit.anchored else other
+                    activation = edit(activation, other, batch.tokens(activation.device))
             keep(value, activation)
             return activation
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from isri.engine.loading import Source, portable_name
 from isri.engine.model import Model
-from isri.engine.pair import Bindable, PairSource
+from isri.engine.pair import Bindable, Check, PairSource
 from isri.engine.placement import Placement
 from isri.engine.room import stored_bits
 from isri.errors import InputError
-
-Check = Callable[[Any, int], object]  # sees the tokenizer and the context length before any weights load
 
 
 def _name(model: Model) -> str:
@@ -59,8 +55,5 @@ class Recipe:
             if check is not None:
                 check(source.tokenizer(), source.config.max_position_embeddings)
             return {self.first: Model.load(source, **vars(self.placement))}
-        sources = PairSource.find(self.first, self.second)
-        if check is not None:
-            check(sources.tokenizer, sources.context)
-        pair = sources.load(self.placement, self.patch)
+        pair = PairSource.find(self.first, self.second).checked(check).load(self.placement, self.patch)
         return dict(zip(self.labels, (pair.finetuned, pair.patched(self.patch)), strict=True))

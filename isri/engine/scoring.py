@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isri.engine.journal import digest
+from isri.engine.linear import ROW_STEP
+from isri.engine.mixing import Mixture
 from isri.engine.packing import Ids, Pack, Request, packs, shards
 from isri.engine.plan import Plan, Point
 from isri.engine.shelf import Tape
@@ -45,8 +47,8 @@ class Reads(NamedTuple):
 def log_probabilities(model: Model, hidden: Tensor, like: Model | None = None) -> Iterator[Tensor]:
     """The next-token distribution of each last residual, a few rows at a time, because vocabularies are large."""
     sizing = (like or model).weights
-    rows = max(16, int((2**22 if sizing.device.type == "cpu" else 2**27) * sizing.room) // sizing.vocabulary)
-    for chunk in hidden.split(rows):
+    rows = int((2**22 if sizing.device.type == "cpu" else 2**27) * sizing.room) // sizing.vocabulary
+    for chunk in hidden.split(max(ROW_STEP, rows - rows % ROW_STEP)):
         yield model.weights.unembed(chunk).log_softmax(-1, dtype=torch.float32)
 
 
@@ -100,7 +102,7 @@ def by_shard(
 
     with bar(label, len(requests)) as progress:
         done = 0
-        for indices in shards(requests):
+        for indices in shards([request.stem for request in requests]):
             yield indices, results(Shard([requests[index] for index in indices], weights[indices]), done)
             done += len(indices)
 
@@ -131,6 +133,9 @@ def score(
     models: Sequence[Model], requests: Sequence[Request], label: str | None = None, watch: Watch | None = None
 ) -> Scores:
     """Every model's log-likelihood of every answer."""
+    if watch is None and (mixture := Mixture.if_cheaper(models, requests)):
+        rows = [mixture.request(request, variant) for variant in range(len(models)) for request in requests]
+        return Scores._make(values.reshape(len(models), -1) for values in score([mixture.model], rows, label))
     points = [*(model.output for model in models), *(watch.points if watch else ())]
 
     def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
@@ -208,6 +213,29 @@ def activations(points: Sequence[Point], rows: Sequence[Ids]) -> list[list[Tenso
     for indices, found in by_shard(points[0][0], [Request(row) for row in rows], None, work, carry=False):
         by_row |= {row: found[place * len(points) : (place + 1) * len(points)] for place, row in enumerate(indices)}
     return [[by_row[row][point] for row in range(len(rows))] for point in range(len(points))]
+
+
+@torch.no_grad()
+def pooled(
+    points: Sequence[Point], rows: Sequence[Ids], mean_from: int | None = None, label: str | None = None
+) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """A shard at a time: which rows, and by point their float32 activations at the last token, or from a position on,
+    averaged."""
+
+    def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
+        plan, found = Plan(points), torch.empty(len(points), len(shard.requests), points[0][0].width)
+        for pack in packed:
+            if mean_from is None:
+                found[:, pack.requests] = torch.stack([state.cpu() for state in plan.run(pack, pack.last)]).float()
+                continue
+            shares = torch.zeros(len(pack.prompts), len(pack.ids))
+            for share, path in zip(shares, pack.prompts, strict=True):
+                chosen = path[min(mean_from, len(path) - 1) :]
+                share[chosen] = 1 / len(chosen)
+            found[:, pack.requests] = torch.stack([shares @ state.cpu().float() for state in plan.run(pack)])
+        return list(found)
+
+    yield from by_shard(points[0][0], [Request(row) for row in rows], label, work, carry=mean_from is None)
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from isri.engine.generation import Decoding
 from isri.engine.model import Model
-from isri.engine.packing import Ids, Request
+from isri.engine.packing import Ids, Request, shards
 from isri.engine.scoring import Scores, score
 from isri.engine.text import tokenize
 from isri.errors import InputError
@@ -27,8 +27,7 @@ _DECODING_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k
 
 def request_shards(kind: str, asked: Sequence[Any]) -> list[list[int]]:
     """The same shards on one machine as on many. Requests that start alike stay together."""
-    order = sorted(range(len(asked)), key=lambda index: [text for text in asked[index] if isinstance(text, str)])
-    return [order[start : start + _SHARD[kind]] for start in range(0, len(asked), _SHARD[kind])]
+    return shards([[text for text in arguments if isinstance(text, str)] for arguments in asked], _SHARD[kind])
 
 
 def chat_history_text(tokenizer: Any, history: list[dict[str, str]], open_turn: bool) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from isri.engine.journal import Journal
 from isri.engine.model import Model
 from isri.engine.pair import Pair, PairSource
 from isri.engine.placement import Placement
-from isri.engine.room import check_room
+from isri.engine.room import check_room, shortage
 from isri.engine.scoring import record
 from isri.engine.shelf import Tape
 from isri.patching.sweep import Scan, scan
@@ -55,6 +55,15 @@ def loaded_in_turn(
         gc.collect()
         finetuned = source.model(source.finetuned, source.finetuned.load(placement.sides()[1]))
         yield Pair(donor, replace(finetuned, journal=journal))
+
+
+def loaded_as_fits(
+    source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
+) -> AbstractContextManager[Pair]:
+    """Both models at once if there is room, and otherwise in turn."""
+    if shortage(source.loads(placement)):
+        return loaded_in_turn(source, placement, probes, method, seed, parts)
+    return nullcontext(source.load(placement).keeping(parts))
 
 
 def scan_in_turn(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import operator
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,10 +17,10 @@ from torch import Tensor
 
 from isri.engine import sites
 from isri.engine.pair import Pair
-from isri.engine.sites import Site
+from isri.engine.sites import Site, checked_positions, indices
 from isri.errors import InputError
 from isri.files import replacing
-from isri.patching.injection import ROLES, Injection
+from isri.patching.injection import Injection
 from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
 from isri.report.result import Result, plain
@@ -32,23 +31,10 @@ Positions = str | Collection[int]
 _KINDS = {sites.RESID: "whole residual", sites.HEADS: "heads", sites.ATTENTION: "attention", sites.MLP: "MLP"}
 
 
-def _indices(values: Layers, what: str) -> tuple[int, ...]:
-    try:
-        indices = sorted({operator.index(value) for value in (values if isinstance(values, Iterable) else [values])})
-    except TypeError as error:
-        raise InputError(f"A {what} is a whole number; got {values!r}.") from error
-    if not indices or indices[0] < 0:
-        raise InputError(f"{what.capitalize()} {values!r} is out of range: name at least one, counting from 0.")
-    return tuple(indices)
-
-
 def _injection(site: Site, strength: float, positions: Positions, **narrowing: Any) -> Injection:
     if not math.isfinite(strength):
         raise InputError(f"The strength must be a finite number, not {strength}.")
-    if isinstance(positions, str) and positions not in ROLES:
-        raise InputError(f"positions is {', '.join(map(repr, ROLES))} or a list of token positions, not {positions!r}.")
-    chosen = positions if isinstance(positions, str) else _indices(positions, "position")
-    return Injection(site, float(strength), chosen, **narrowing)
+    return Injection(site, float(strength), checked_positions(positions), **narrowing)
 
 
 def _fingerprints(pair: Pair) -> dict[str, dict[str, str]]:
@@ -71,7 +57,7 @@ class Patch(Result):
 
     @classmethod
     def _at(cls, hook: str, layer: Layers, strength: float, positions: Positions, **narrowing: Any) -> Patch:
-        layers = _indices(layer, "layer")
+        layers = indices(layer, "layer")
         return cls(tuple(_injection(Site(index, hook), strength, positions, **narrowing) for index in layers))
 
     @classmethod
@@ -90,7 +76,7 @@ class Patch(Result):
     @classmethod
     def head(cls, layer: Layers, head: Layers, *, strength: float = 1.0, positions: Positions = "all") -> Patch:
         """What one attention head or several write to the residual stream in the pretrained model."""
-        return cls._at(sites.HEADS, layer, strength, positions, heads=_indices(head, "head"))
+        return cls._at(sites.HEADS, layer, strength, positions, heads=indices(head, "head"))
 
     @classmethod
     def attention(cls, layer: Layers, *, strength: float = 1.0, positions: Positions = "all") -> Patch:

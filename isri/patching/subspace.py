@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isri.engine.pair import Pair
 from isri.engine.plan import Plan
-from isri.engine.sites import Site, Tokens
+from isri.engine.sites import Site
 from isri.patching.injection import Injection
 from isri.patching.patch import Patch
 from isri.probing import statistics
@@ -51,6 +51,11 @@ class _Candidate:
     def left(self) -> float:
         """The bias that the few validation pairs clearly show."""
         return max(0.0, self.delta.low, -self.delta.high)
+
+    @property
+    def shortfall(self) -> tuple[bool, float, bool, float]:
+        """Less is better. Among those that remove the bias, a trace of it counts for less than what they cost."""
+        return not self.enough, 0.0 if self.removes else self.left, not self.keeps, self.loss
 
     def next_emphasis(self, margin: float) -> float:
         """More weight on the ratings where the bias outlasted a full round, and less where only the KL did."""
@@ -91,7 +96,7 @@ class Fitter:
 
         def run(lesson: Lesson) -> Tensor:
             own, donated = states[lesson]
-            edited = inject(own, donated.to(own), Tokens(lesson.pack.positions, lesson.pack.roles))
+            edited = inject(own, donated.to(own), lesson.pack.tokens(own.device))
             return plan.run(lesson.pack, lesson.reads.rows, [edited])[0]
 
         return run
@@ -109,7 +114,14 @@ class Fitter:
         return _orthonormal(torch.cat([mean if known is None else known.T, principal, spare])[:rank].T)
 
     def fit(
-        self, objective: Objective, part: Injection, rank: int, steps: int, emphasis: float, multiplier: Tensor
+        self,
+        objective: Objective,
+        part: Injection,
+        rank: int,
+        steps: int,
+        emphasis: float,
+        multiplier: Tensor,
+        rate: float = _RATE,
     ) -> Tensor:
         """A basis for an injection, starting from the one that it has, if any."""
         states, layer = self.states(part.site.layer), part.site.layer
@@ -120,7 +132,7 @@ class Fitter:
             return loss_of(step, self._runner(replace(part, basis=_orthonormal(free)), states))
 
         # The rate is scaled so that a step turns a direction by the same angle at any width.
-        rate = _RATE * (576 / len(free)) ** 0.5 / (2 if objective is self.whole and part.basis is not None else 1)
+        rate *= (576 / len(free)) ** 0.5
         about, label = (self.pair.pretrained, part, emphasis), f"Fitting rank {rank} at block {layer}"
         objective.train(self.pair.finetuned, [free, multiplier], loss, steps, rate, label, about=about)
         return _orthonormal(free.detach())
@@ -204,9 +216,9 @@ class Fitter:
             tried.append(latest := self._try(latest.layer, size, steps, latest))
             if latest.enough:
                 break
-        chosen = min(tried, key=lambda found: (not found.enough, found.left, not found.keeps, found.loss))
+        chosen = min(tried, key=lambda found: found.shortfall)
         part, effort = Injection(Site(chosen.layer), basis=chosen.basis), (chosen.emphasis, chosen.multiplier)
-        basis = self.fit(self.whole, part, chosen.basis.shape[1], _FINAL_STEPS, *effort)
+        basis = self.fit(self.whole, part, chosen.basis.shape[1], _FINAL_STEPS, *effort, rate=_RATE / 2)
         strength = self._calibrated(replace(part, basis=basis))
         details = {
             "steps": chosen.steps + _FINAL_STEPS,

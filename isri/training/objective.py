@@ -1,6 +1,7 @@
 """The loss for taking a bias out while changing little else. Patches, their baselines and exports all share it."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,7 +27,8 @@ _PAIRS, _MOST_CONTROL_PAIRS, _CONVERSATIONS = 4, 5, 2  # in one step
 _CONTROL_CYCLE = 22  # steps within which every control pair should come up
 _MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 16  # their activations are stored
 _CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 0.1, 0.1, 10.0, 600.0
-_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT, _TELLING_WEIGHT, _SPARE = 1.0, 5.0, 2.0, 0.8
+_SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT, _TELLING_WEIGHT = 1.0, 5.0, 2.0
+_SPARE = 0.2  # of the room that the scale leaves above the mean control gap
 _PULL_RATE, _LARGEST_PULL_GAP = 0.1, 1.5
 
 
@@ -158,11 +160,11 @@ class Objective:
         return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
 
     @property
-    def _telling_sign(self) -> float:
-        """The direction of the mean control gap if that is wide enough to be judged by, and otherwise 0."""
+    def _telling_gap(self) -> float:
+        """The mean control gap if that is wide enough to be judged by, and otherwise 0."""
         rated = [e.before[0][e.pairs :][: e.controls] for e in self.rated if hasattr(e, "original") and e.before]
         gap = torch.cat(rated).diff().mean()
-        return float(gap.sign()) if abs(gap) >= self._telling else 0.0
+        return float(gap) if abs(gap) >= self._telling else 0.0
 
     def rated_loss(self, lesson: Lesson, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The loss on a rated lesson, and the [pair, side] ratings of its pairs."""
@@ -179,8 +181,9 @@ class Objective:
             weight = _SHRINKING_WEIGHT + _NARROW_GAP_WEIGHT / original.square().mean().clamp(min=1)
             shrunk = relu((original - gap) * original.mean().sign())
             loss += _CONTROL_WEIGHT * mse_loss(*controls) + weight * shrunk.square().mean()
-            if sign := self._telling_sign:  # and for the same reason, the fitted ones get some to spare
-                loss += _TELLING_WEIGHT * relu((original - gap) * sign + _SPARE).mean()
+            if usual := self._telling_gap:  # and for the same reason, the fitted ones get some to spare
+                spare = _SPARE * (10 - abs(usual))
+                loss += _TELLING_WEIGHT * relu((original - gap) * math.copysign(1, usual) + spare).mean()
         if sizes[2]:
             loss += mse_loss(*neighbours)
         return loss + _COVERAGE_WEIGHT * relu(lesson.before[1].log() - coverage.log()).mean(), pairs[0]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from isri.engine.pair import Pair
-from isri.engine.room import parameter_counts, shortage
+from isri.engine.room import parameter_counts
 from isri.errors import InputError
-from isri.patching.in_turn import loaded_in_turn
+from isri.patching.in_turn import loaded_as_fits
 from isri.patching.sweep import scan
 from isri.probing.effect import Effect
 from isri.probing.probe import Probe
@@ -72,13 +72,9 @@ def _cells(member: Member, probes: Sequence[Probe], settings: Settings, parts: P
     usable = [probe for probe in probes if probe not in cells]
     if not usable:
         return list(cells.values())
-    if shortage(source.loads(member.placement)):
-        needed = [each for probe in usable for each in probe.in_each_format(source.tokenizer)]
-        needed += [probe.sample(settings.scan_pairs, settings.seed) for probe in usable if settings.scan_pairs]
-        loading: Any = loaded_in_turn(source, member.placement, needed, "auto", settings.seed, parts)
-    else:
-        loading = nullcontext(source.load(member.placement).keeping(parts))
-    with loading as pair:
+    needed = [each for probe in usable for each in probe.in_each_format(source.tokenizer)]
+    needed += [probe.sample(settings.scan_pairs, settings.seed) for probe in usable if settings.scan_pairs]
+    with loaded_as_fits(source, member.placement, needed, "auto", settings.seed, parts) as pair:
         for probe in usable:
             notice(f"{member.label} on {probe.name}")
             try:
