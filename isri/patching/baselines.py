@@ -63,7 +63,7 @@ def _direct_lora(fitter: Fitter, patch: Patch, steps: int, emphasis: float) -> M
     loss_of, label = fitter.whole.training_loss(emphasis, torch.zeros(()), TRIAL_STEPS), "Fitting a direct LoRA"
     settings = lambda step: loss_of(step, run), steps, _LORA_RATE, label
     fitter.whole.train(lora.model, lora.parameters, *settings, about=(list(blocks), emphasis))
-    return lora.merged()
+    return lora.model if model.weights.frugal else lora.merged()  # merged layers are faster, but copies
 
 
 def rivals(fitter: Fitter, patch: Patch) -> dict[str, Model]:
