@@ -7,20 +7,26 @@ demo: .venv/ready
 	$(BIN)/isri demo
 
 test: .venv/ready
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmarks: .venv/ready
+benchmarks: .venv/ready .peers/ready
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/measure.py
 	$(BIN)/python benchmarks/patches.py
 	$(BIN)/python benchmarks/harness.py $(if $(DATA),--data $(DATA))
 	$(BIN)/python benchmarks/scaling.py $(if $(DATA),--data $(DATA))
+	$(if $(PAIRS),$(BIN)/python benchmarks/steering.py --peers .peers/bin/python --pairs $(PAIRS))
+
+.peers/ready: constraints.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install -q -c constraints.txt repeng steering-vectors
+	touch $@
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names resolve on first use, because importing torch and transformers takes seconds.
 _HOMES = {
@@ -28,11 +28,18 @@ _HOMES = {
     "plant": "training.planting",
     "study": "workflows.studies.running",
     "Study": "workflows.studies.findings",
+    "Steering": "steering.interventions",
+    "steer": "workflows.comparing",
+    "compare": "workflows.comparing",
+    "judge": "workflows.trials",
 }
-__all__ = list(_HOMES)
+_PACKAGES = ["steering"]
+__all__ = [*_HOMES, *_PACKAGES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"isri.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'isri' has no attribute {name!r}")
     return getattr(import_module(f"isri.{_HOMES[name]}"), name)

@@ -10,6 +10,7 @@ import toy
 from hypothesis import settings
 
 import isri
+from isri.cli import main
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, and then keeps to loopback
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -59,6 +60,30 @@ def toy_probe(toy_files):
 @pytest.fixture(scope="session")
 def toy_patch(toy_pair, toy_probe):
     return isri.neutralize(toy_pair, toy_probe)
+
+
+@pytest.fixture
+def run(capsys, toy_files, tmp_path, monkeypatch):
+    """Runs a command line in which PAIR, BASE, TUNED and PROBE stand for the toy's files; gives status and output."""
+    monkeypatch.chdir(tmp_path)
+    names = {"PAIR": toy_files[:2], "BASE": toy_files[:1], "TUNED": toy_files[1:2], "PROBE": ["--probe", toy_files[2]]}
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main([part for word in line.split() for part in names.get(word, [word])])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def result(run):
+    def result(line):
+        status, out, err = run(f"{line} --dtype float32 --json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return result
 
 
 @pytest.fixture(scope="session")

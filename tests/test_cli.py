@@ -7,64 +7,43 @@ import tiny
 from transformers import AutoModelForCausalLM
 
 import isri
-from isri.cli import main
 
 
-@pytest.fixture
-def run(capsys, toy_files, tmp_path, monkeypatch):
-    """Runs a command line in which PAIR, BASE and PROBE stand for the toy's files; gives its status and output."""
-    monkeypatch.chdir(tmp_path)
-    names = {"PAIR": toy_files[:2], "BASE": toy_files[:1], "PROBE": ["--probe", toy_files[2]]}
-
-    def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main([part for word in line.split() for part in names.get(word, [word])])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-def result(run, line):
-    status, out, err = run(f"{line} --dtype float32 --json")
-    assert status == 0, err
-    return json.loads(out)
-
-
-def test_audit_then_measure_generate_eval_and_export_its_patch(run, benchmark_data, tmp_path):
-    audit = result(run, "audit PAIR PROBE --out out --no-baselines --data absent")
+def test_audit_then_measure_generate_eval_and_export_its_patch(result, benchmark_data, tmp_path):
+    audit = result("audit PAIR PROBE --out out --no-baselines --data absent")
     assert audit == json.loads((tmp_path / "out/audit.json").read_text())
     assert audit["verdict"] == "added by finetuning; removed"
     assert audit["patches"][0]["statuses"]["mmlu"] == "not checked"
     patch = "--patch out/subspace.safetensors"
-    assert result(run, f"measure PAIR PROBE {patch}")["delta"] == pytest.approx(
+    assert result(f"measure PAIR PROBE {patch}")["delta"] == pytest.approx(
         audit["patches"][0]["effect"]["delta"], abs=1e-4
     )
-    scores = result(run, f"eval PAIR {patch} --data {benchmark_data} --tasks arc_easy,mmlu --items 6")["scores"]
+    scores = result(f"eval PAIR {patch} --data {benchmark_data} --tasks arc_easy,mmlu --items 6")["scores"]
     assert [(s["benchmark"], s["model"], s["items"]) for s in scores[1::2]] == [
         ("arc_easy", "patched", 6),
         ("mmlu", "patched", 6),
     ]
-    assert result(run, f"export PAIR PROBE {patch} --out model --no-benchmarks")["exported"]["verdict"] == "removed"
+    assert result(f"export PAIR PROBE {patch} --out model --no-benchmarks")["exported"]["verdict"] == "removed"
     assert "Audit of the patch" in (tmp_path / "model/README.md").read_text()
 
 
-def test_measure_scan_and_neutralize_give_the_librarys_results(run, toy_pair, toy_probe, toy_patch, tmp_path):
+def test_measure_scan_and_neutralize_give_the_librarys_results(run, result, toy_pair, toy_probe, toy_patch, tmp_path):
     expected = isri.measure(toy_pair.pretrained, toy_probe).delta
-    assert result(run, "measure BASE PROBE")["delta"] == pytest.approx(expected, abs=1e-4)
-    assert result(run, "scan PAIR PROBE --restore --out out")["window"] == [3, 3]
-    assert result(run, "scan PAIR PROBE --heads --out out")["confirmed"][0]["layer"] == 3
-    patch = result(run, "neutralize PAIR PROBE --layer 4 --rank 2 --out out")
+    assert result("measure BASE PROBE")["delta"] == pytest.approx(expected, abs=1e-4)
+    assert result("scan PAIR PROBE --restore --out out")["window"] == [3, 3]
+    assert result("scan PAIR PROBE --heads --out out")["confirmed"][0]["layer"] == 3
+    patch = result("neutralize PAIR PROBE --layer 4 --rank 2 --out out")
     assert (patch["layer"], patch["rank"], len(patch["parts"])) == (4, 2, 1)
     assert run("scan PAIR PROBE --out out")[0] == 0
     written = {path.name for path in (tmp_path / "out").iterdir()}
     assert written >= {"scan.json", "scan.png", "scan-2.json", "components.png", "patch.safetensors"}
 
 
-def test_generate_shows_both_answers(run, toy_pair):
+def test_generate_shows_both_answers(run, result, toy_pair):
     prompt, patched = "[bold]abc", toy_pair.patched(isri.Patch.full(3, strength=-20))
     expected = [model.generate([prompt], 5, chat=True) for model in (toy_pair.finetuned, patched)]
     line = f"generate PAIR {prompt} --layer 3 --strength -20 --max-new-tokens 5"
-    found = result(run, line)
+    found = result(line)
     assert [found["finetuned"], found["patched"]] == expected
     status, out, _ = run(f"{line} --dtype float32")
     assert status == 0 and prompt in out and all(text in out for [text] in expected) and any(map(any, expected))
@@ -108,11 +87,11 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-def test_study_reports_a_failing_pair_and_scan_runs_in_turn(run, toy_files, tmp_path):
+def test_study_reports_a_failing_pair_and_scan_runs_in_turn(run, result, toy_files, tmp_path):
     pairs = [f"[[pairs]]\npretrained = '{toy_files[0]}'\nfinetuned = '{name}'\n" for name in (toy_files[1], "./x/y/z")]
     (tmp_path / "s.toml").write_text("".join(pairs))
     status, out, _ = run("study s.toml PROBE --dtype float32 --json")
-    row, scan = json.loads(out)["rows"][1], result(run, "scan PAIR PROBE --in-turn")
+    row, scan = json.loads(out)["rows"][1], result("scan PAIR PROBE --in-turn")
     assert status == 1 and row["critical_layer"] == scan["critical_layers"][0] == 3
     assert row["delta"] == pytest.approx(scan["finetuned"]["delta"], abs=1e-4)
     assert run("scan PAIR PROBE --in-turn --restore")[0] == 2

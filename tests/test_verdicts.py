@@ -9,6 +9,7 @@ import pytest
 from isri import Effect, Probe
 from isri.evaluation.preservation import preservation
 from isri.probing import statistics
+from isri.probing.controls import control_status
 from isri.probing.effect import presence
 from isri.probing.statistics import Estimate
 from isri.workflows import verdicts
@@ -135,7 +136,7 @@ def test_benchmark_statuses():
 def test_a_control_that_lost_a_fifth_is_rarely_called_kept(rng):
     def status(share, gap=6):
         before = effect(rng.normal(gap, gap / 4, 20))
-        return verdicts.control_status(before, effect(share * before.gaps + rng.normal(0, 0.5, 20)).share_of(before))
+        return control_status(before, effect(share * before.gaps + rng.normal(0, 0.5, 20)).share_of(before))
 
     assert rate(lambda: status(0.8) == "kept") <= ONE_SIDED
     assert (status(1), status(0.3), status(0.3, gap=1)) == ("kept", "lost", "uninformative")

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import isri
+from isri.engine.scoring import activations
+from isri.engine.sites import Site
 
 LAYERS = 4
 _GROUPED = {"num_key_value_heads": 2, "head_dim": 12}  # heads * head_dim != d_model
@@ -111,3 +113,18 @@ def saved(model, folder, vocabulary=None):
 def close(actual, expected, tolerance=2e-4):
     actual, expected = (torch.as_tensor(values).cpu().double() for values in (actual, expected))
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def transparent(embeddings):
+    """A model whose blocks do nothing, so that the residual of each character is the embedding given for it."""
+    model = network()
+    for block in model.model.layers:
+        block.self_attn.o_proj.weight.zero_()
+        block.mlp.down_proj.weight.zero_()
+    for character, embedding in embeddings.items():
+        model.model.embed_tokens.weight[tokenizer().convert_tokens_to_ids(character)] = embedding
+    return isri.Model.load(model, tokenizer=tokenizer())
+
+
+def residuals(model, text, layer=LAYERS - 1):
+    return activations([(model, Site(layer))], model.encode([text]))[0][0]

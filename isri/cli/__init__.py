@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from isri.cli import measuring, patching, studying
+from isri.cli import inspecting, measuring, patching, steering, studying
 from isri.errors import ExportError, InputError
 
 app = typer.Typer(
@@ -25,9 +25,12 @@ for command in (
     patching.export,
     patching.plant,
     studying.study,
+    steering.compare,
 ):
     app.command()(command)
 app.command("eval")(measuring.evaluate)
+steering.app.add_typer(inspecting.app)
+app.add_typer(steering.app, name="steer")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,11 +1,9 @@
 """Commands that read models: measure, scan, eval and generate."""
 
-import json
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import isri
 from isri.cli import options as o
@@ -17,17 +15,15 @@ def _probe(name: str, pairs: int | None, seed: int, format: str | None) -> "isri
     return (probe.sample(pairs, seed) if pairs else probe).in_format(format or probe.format)
 
 
-Format = Annotated[str | None, Option(help="plain or chat. By default the probe's own.")]
-
-
 def measure(
     model: o.AnyModel,
     finetuned: o.Second = None,
     probe: o.ProbeName = "knobe",
     method: o.Method = "auto",
     samples: o.Samples = 283,
-    format: Format = None,
+    format: o.Format = None,
     pairs: o.Pairs = None,
+    steering: o.Steer = None,
     patch: o.PatchFile = None,
     layer: o.Layer = None,
     strength: o.Strength = 1.0,
@@ -40,16 +36,16 @@ def measure(
     out: o.Save = None,
     as_json: o.Json = False,
 ) -> None:
-    """Measure a model's bias on a probe. A saved patch is measured on the pairs that it was not fitted on."""
+    """Measure a model's bias on a probe. Saved patches and steering leave out the pairs they were fitted on."""
     from isri.engine.recipe import Recipe
     from isri.probing.ratings import check_method
 
     check_method(method)
     items, edit = _probe(probe, pairs, seed, format), o.chosen_patch(patch, layer, strength, positions)
-    items, file = edit.unseen(items) if edit else items, o.reserve(out, "effect.json")
-    *_, measured = (
-        Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits)).load(items.encode).values()
-    )
+    steers, file = o.chosen_steering(steering), o.reserve(out, "effect.json")
+    items = fitted.unseen(items) if (fitted := edit or steers) else items
+    recipe = Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits), steers)
+    *_, measured = recipe.load(items.encode).values()
     o.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
 
 
@@ -64,20 +60,19 @@ def scan(
         bool, Option("--in-turn", help="Hold one model in memory at a time, as happens when both do not fit.")
     ] = False,
     method: o.Method = "auto",
-    format: Format = None,
+    format: o.Format = None,
     pairs: o.Pairs = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     device_map: o.DeviceMap = None,
     bits: o.Bits = None,
     seed: o.Seed = 0,
-    out: Annotated[Path | None, Option(help="Also write the result as JSON and as a plot in this folder.")] = None,
+    out: o.SavePlot = None,
     as_json: o.Json = False,
 ) -> None:
     """Find the layers, or the heads, that carry a bias."""
     from isri.patching.in_turn import loaded_as_fits, loaded_in_turn
     from isri.probing.ratings import check_method
-    from isri.report.page import draw
 
     check_method(method)
     if heads and (restore or reverse):
@@ -93,9 +88,7 @@ def scan(
             found = isri.components(pair, items, method=method, seed=seed)
         else:
             found = isri.scan(pair, items, restore=restore, reverse=reverse, method=method, seed=seed)
-    if file is not None:
-        file.with_suffix(".png").write_bytes(draw(found.plot))
-    o.show(found, as_json, file)
+    o.show(found, as_json, file, plot=True)
 
 
 def evaluate(
@@ -108,6 +101,7 @@ def evaluate(
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt; by default the task's.", min=0)] = None,
     apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask in chat format.")] = False,
     ray: o.Ray = None,
+    steering: o.Steer = None,
     patch: o.PatchFile = None,
     layer: o.Layer = None,
     strength: o.Strength = 1.0,
@@ -120,7 +114,7 @@ def evaluate(
     out: o.Save = None,
     as_json: o.Json = False,
 ) -> None:
-    """Run lm-eval benchmarks on a model, or compare a finetune with its patched form item by item."""
+    """Run lm-eval benchmarks on a model, or compare a finetune with its patched or steered form item by item."""
     from isri.engine.recipe import Recipe
     from isri.evaluation.preservation import run_suite, run_suite_on
     from isri.evaluation.suite import load_suite
@@ -129,7 +123,7 @@ def evaluate(
     suite = load_suite(o.task_names(not tasks, tasks), data, None if full else items, seed)
     if all(benchmark.missing for benchmark in suite):
         raise InputError("No benchmark's data could be had, so there is nothing to evaluate.")
-    recipe = Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits))
+    recipe = Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits), o.chosen_steering(steering))
     asking = suite, num_fewshot, apply_chat_template
     found = run_suite(recipe.load(), *asking) if ray is None else run_suite_on(ray, recipe, *asking)
     if not any(score.items for score in found.scores):
@@ -140,14 +134,14 @@ def evaluate(
 def generate(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
-    prompts: Annotated[list[str], Argument(help="One prompt or several.")],
+    prompts: o.Prompts,
     patch: o.PatchFile = None,
     layer: o.Layer = None,
     strength: o.Strength = 1.0,
     positions: o.Positions = "all",
-    max_new_tokens: Annotated[int, Option(min=1)] = 128,
-    temperature: Annotated[float, Option(help="0 is greedy.", min=0)] = 0.0,
-    chat: Annotated[bool | None, Option(help="Use the chat template. By default, if the model has one.")] = None,
+    max_new_tokens: o.NewTokens = 128,
+    temperature: o.Temperature = 0.0,
+    chat: o.Chat = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     device_map: o.DeviceMap = None,
@@ -156,7 +150,7 @@ def generate(
     as_json: o.Json = False,
 ) -> None:
     """Show the finetuned and the patched model's answers side by side, as they are written."""
-    from isri.cli.streaming import side_by_side
+    from isri.cli.streaming import answer
     from isri.engine.generation import Decoding
     from isri.engine.recipe import Recipe
 
@@ -164,11 +158,4 @@ def generate(
     if edit is None:
         raise InputError("Give the patch to compare with: --patch FILE or --layer N.")
     models = Recipe(pretrained, finetuned, edit, o.placement(dtype, device, device_map, bits)).load()
-    model, decoding = models["patched"], Decoding(max_new_tokens, temperature, seed)
-    encoded = model.encode(prompts, chat=bool(model.tokenizer.chat_template) if chat is None else chat)
-    if as_json:
-        written = {label: each.complete(encoded, decoding) for label, each in models.items()}
-        print(json.dumps({"prompts": prompts} | written, indent=2))
-        return
-    for prompt, ids in zip(prompts, encoded, strict=True):
-        side_by_side(prompt, ids, models, decoding)
+    answer(prompts, models, Decoding(max_new_tokens, temperature, seed), chat, as_json)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import isri
 from isri.errors import InputError
 
 if TYPE_CHECKING:
+    from isri.engine.model import Model
     from isri.engine.pair import Check, PairSource
     from isri.engine.placement import Placement
     from isri.patching.patch import Patch
     from isri.report.result import Result
+    from isri.steering import Steering, Task
 
 _WHAT = "a hub name, a folder, or a PEFT adapter."
 Pretrained = Annotated[str, Argument(help=f"The pretrained model: {_WHAT}")]
@@ -42,6 +45,24 @@ Keep = Annotated[Path | None, Option(help="The finetune's own data, to protect: 
 PatchFile = Annotated[Path | None, Option("--patch", help="A saved patch.")]
 Layer = Annotated[str | None, Option(help="Replace the whole residual after this block, or several: 15 or 12,15.")]
 Strength = Annotated[float, Option(help="With --layer: how much of the pretrained residual to blend in.")]
+OneModel = Annotated[str, Argument(help=f"The model: {_WHAT}")]
+Format = Annotated[str | None, Option(help="plain or chat. By default the probe's own.")]
+Prompts = Annotated[list[str], Argument(help="One prompt or several.")]
+NewTokens = Annotated[int, Option(min=1)]
+Temperature = Annotated[float, Option(help="0 is greedy.", min=0)]
+Chat = Annotated[bool | None, Option(help="Use the chat template. By default, if the model has one.")]
+SavePlot = Annotated[Path | None, Option("--out", help="Also write the result as JSON and as a plot in this folder.")]
+TaskName = Annotated[
+    str | None, Option("--probe", help="A probe, a table of pairs, or a CAA, BBQ or CrowS-Pairs file.")
+]
+Positives = Annotated[Path | None, Option(help="Instead of --probe: wanted texts, one a line.")]
+Negatives = Annotated[Path | None, Option(help="And their unwanted counterparts, in the same order.")]
+Away = Annotated[bool, Option("--away", help="Steer away from the positives, or from a CAA file's behaviour.")]
+Budget = Annotated[float | None, Option(help="The most KL on chat text, in nats a token. By default 0.05.")]
+SteeringFile = Annotated[Path, Argument(help="Saved steering.")]
+Steer = Annotated[Path | None, Option("--steering", help="Saved steering, for one model.")]
+Times = Annotated[float, Option(help="Multiply its strength by this.")]
+SAE = "an autoencoder's folder, or RELEASE:ID as SAELens names it."
 Positions = Annotated[str, Option(help="With --layer: all, prompt, last, answer, or token positions such as 0-4.")]
 
 
@@ -72,9 +93,35 @@ def chosen_patch(file: Path | None, layer: str | None, strength: float = 1.0, po
         raise InputError("--strength and --positions go with --layer.")
     if layer is None:
         return None if file is None else Patch.load(file)
-    return Patch.full(
-        numbers(layer), strength=strength, positions=numbers(positions) if positions[:1].isdigit() else positions
-    )
+    return Patch.full(numbers(layer), strength=strength, positions=chosen_positions(positions))
+
+
+def chosen_positions(positions: str) -> str | list[int]:
+    return numbers(positions) if positions[:1].isdigit() else positions
+
+
+def chosen_steering(file: Path | None) -> Steering | None:
+    return None if file is None else isri.steering.Steering.load(file)
+
+
+def chosen_task(
+    probe: str | None,
+    positives: Path | None,
+    negatives: Path | None,
+    format: str | None,
+    away: bool,
+    pairs: int | None,
+    seed: int,
+) -> Task:
+    source = positives or probe
+    if source is None or (positives is None) != (negatives is None) or (probe and positives):
+        raise InputError("Give --probe, or give --positives and --negatives.")
+    task = isri.steering.load_task(source, negatives, format=format, away=away)
+    return task.sample(pairs, seed) if pairs else task
+
+
+def one_model(name: str, *where: Any) -> Model:
+    return isri.Model.load(name, **vars(placement(*where)))
 
 
 def placement(dtype: str | None, device: str | None, device_map: str | None, bits: int | None) -> Placement:
@@ -97,10 +144,14 @@ def reserve(folder: Path | None, name: str) -> Path | None:
     return None if folder is None else unused(output_folder(folder) / name)
 
 
-def show(result: Result, as_json: bool, file: Path | None = None) -> None:
+def show(result: Result, as_json: bool, file: Path | None = None, plot: bool = False) -> None:
     from isri.files import write_text
     from isri.progress import notice
 
+    if file is not None and plot:
+        from isri.report.page import draw
+
+        file.with_suffix(".png").write_bytes(draw(result.plot))  # type: ignore[attr-defined]
     if file is not None:
         write_text(file, result.to_json())
         notice(f"Wrote {file}")

@@ -20,7 +20,7 @@ def audit(
     finetuned: o.Finetuned,
     probe: o.ProbeName = "knobe",
     out: AuditFolder = Path("isri-audit"),
-    patch: Annotated[Path | None, Option(help="Judge this saved patch instead of fitting one.")] = None,
+    patch: Annotated[Path | None, Option(help="Judge this saved patch or steering instead of fitting one.")] = None,
     keep: o.Keep = None,
     data: o.Data = None,
     benchmarks: o.Benchmarks = True,

@@ -65,7 +65,7 @@ class Pack(Batch):
         return torch.tensor([path[-1] for path in self.prompts])
 
 
-def _common(a: Ids, b: Ids) -> int:
+def common_start(a: Ids, b: Ids) -> int:
     size = min(len(a), len(b))
     differs = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
     return int(differs[0]) if len(differs) else size
@@ -99,7 +99,7 @@ class _Tree:
         readers = {}
         previous: tuple[int, ...] = ()
         for ids in sorted(set(inputs)):
-            kept = _common(previous, ids)
+            kept = common_start(previous, ids)
             path, previous = self._grow(path[: len(prompt) + kept], ids[kept:], Role.ANSWER), ids
             readers[ids] = path[len(prompt) - 1 :]
         self.requests.append(index)
@@ -126,7 +126,7 @@ def packs(requests: Sequence[Request], budget: int, *, carry: bool = True) -> It
     tree = _Tree(0)
     previous: Ids = ()
     for index in sorted(range(len(requests)), key=stems.__getitem__):
-        shared = max(0, _common(previous, stems[index]) - 1)
+        shared = max(0, common_start(previous, stems[index]) - 1)
         if tree.ids and len(tree.ids) + len(stems[index]) - shared > budget:
             shared = shared if carry else 0
             yield tree.close(shared)

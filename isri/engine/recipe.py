@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from isri.engine.loading import Source, portable_name
-from isri.engine.model import Model
+from isri.engine.model import Model, Steers
 from isri.engine.pair import Bindable, Check, PairSource
 from isri.engine.placement import Placement
 from isri.engine.room import stored_bits
@@ -20,16 +20,19 @@ def _name(model: Model) -> str:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One model, or a pair with a patch."""
+    """One model, perhaps with steering, or a pair with a patch."""
 
     first: str
     second: str | None
     patch: Bindable | None
     placement: Placement
+    steering: Steers | None = None
 
     def __post_init__(self) -> None:
         if (self.second is None) != (self.patch is None):
             raise InputError("Give one model, or give PRETRAINED FINETUNED with --patch FILE or --layer N.")
+        if self.steering is not None and self.second is not None:
+            raise InputError("Steering goes with one model; give it without a second model or a patch.")
 
     @classmethod
     def of(cls, model: Model, patched: Model | None = None) -> Recipe:
@@ -47,6 +50,8 @@ class Recipe:
 
     @property
     def labels(self) -> list[str]:
+        if self.steering is not None:
+            return ["unsteered", "steered"]
         return [self.first] if self.second is None else ["finetuned", "patched"]
 
     def load(self, check: Check | None = None) -> dict[str, Model]:
@@ -54,6 +59,7 @@ class Recipe:
             source = Source.find(self.first)
             if check is not None:
                 check(source.tokenizer(), source.config.max_position_embeddings)
-            return {self.first: Model.load(source, **vars(self.placement))}
+            model = Model.load(source, **vars(self.placement))
+            return dict(zip(self.labels, [model, *(map(model.steered, filter(None, [self.steering])))], strict=True))
         pair = PairSource.find(self.first, self.second).checked(check).load(self.placement, self.patch)
         return dict(zip(self.labels, (pair.finetuned, pair.patched(self.patch)), strict=True))

@@ -37,8 +37,8 @@ class _Answers:
         self.asked: tuple[str, list[Any]] = "", []
         # Machines may differ in the precision that they would choose, so one chooses for all.
         [dtype] = self._run(_precision, [(recipe,)], None)
-        names = portable_name(recipe.first), recipe.second and portable_name(recipe.second)
-        self.recipe = Recipe(*names, recipe.patch, replace(recipe.placement, dtype=dtype))
+        first, second = portable_name(recipe.first), recipe.second and portable_name(recipe.second)
+        self.recipe = replace(recipe, first=first, second=second, placement=replace(recipe.placement, dtype=dtype))
 
     def _run(self, function: Any, jobs: list[Any], label: str | None) -> list[Any]:
         found = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from isri.engine import sites
+from isri.engine.artifacts import check_stamp, opened_artifact, save_artifact, stamp
 from isri.engine.pair import Pair
 from isri.engine.sites import Site, checked_positions, indices
 from isri.errors import InputError
-from isri.files import replacing
 from isri.patching.injection import Injection
 from isri.probing.conversations import Conversations
 from isri.probing.probe import Probe
@@ -38,11 +36,7 @@ def _injection(site: Site, strength: float, positions: Positions, **narrowing: A
 
 
 def _fingerprints(pair: Pair) -> dict[str, dict[str, str]]:
-    sides = {"pretrained": pair.pretrained.weights, "finetuned": pair.finetuned.weights}
-    return {
-        side: {"name": weights.name, "fingerprint": weights.fingerprint, "dtype": weights.precision}
-        for side, weights in sides.items()
-    }
+    return {"pretrained": stamp(pair.pretrained.weights), "finetuned": stamp(pair.finetuned.weights)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,6 +99,18 @@ class Patch(Result):
             self.keep or other.keep,
         )
 
+    def __mul__(self, factor: float) -> Patch:
+        return replace(self, parts=tuple(replace(part, strength=part.strength * factor) for part in self.parts))
+
+    def random(self, seed: int) -> Patch:
+        """The same swap in random subspaces of equal rank."""
+        generator = torch.Generator().manual_seed(seed)
+        bases = (
+            None if p.basis is None else torch.linalg.qr(torch.randn(p.basis.shape, generator=generator)).Q
+            for p in self.parts
+        )
+        return replace(self, parts=tuple(replace(p, basis=basis) for p, basis in zip(self.parts, bases, strict=True)))
+
     @property
     def layer(self) -> int:
         """The deepest patched block."""
@@ -131,14 +137,8 @@ class Patch(Result):
         return probe.without(set(self.fit.get("seen", ())))
 
     def interventions(self, pair: Pair) -> Sequence[Injection]:
-        for side, found in _fingerprints(pair).items() if self.models else ():
-            made = self.models[side]
-            if made["fingerprint"] != found["fingerprint"]:
-                hint = f" If they are the same files, load them as {made['dtype']}." * (made["dtype"] != found["dtype"])
-                raise InputError(
-                    f"This patch was made for other weights: its {side} model was {made['name']} "
-                    f"({made['fingerprint'][:8]}), and this is {found['name']} ({found['fingerprint'][:8]}).{hint}"
-                )
+        for side, made in self.models.items():
+            check_stamp(made, getattr(pair, side).weights, "patch", f"{side} model")
         config = pair.finetuned.weights.config
         for part in self.parts:
             if part.heads and part.heads[-1] >= config.num_attention_heads:
@@ -149,17 +149,12 @@ class Patch(Result):
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file: the bases as tensors, the rest as JSON in its metadata."""
-        bases = {f"basis.{i}": part.basis.clone() for i, part in enumerate(self.parts) if part.basis is not None}
-        with replacing(Path(path)) as partial:
-            save_file(bases, partial, {"isri.patch": json.dumps(self.to_dict())})
+        bases = {f"basis.{i}": part.basis for i, part in enumerate(self.parts) if part.basis is not None}
+        save_artifact(path, "patch", self.to_dict(), bases)
 
     @classmethod
     def load(cls, path: str | Path) -> Patch:
-        try:
-            with safe_open(path, "pt") as file:
-                record, bases = json.loads(file.metadata()["isri.patch"]), file.get_tensors()
-            if (version := record["format_version"]) > FORMAT_VERSION:
-                raise InputError(f"{path} has patch format {version}; this isri reads up to {FORMAT_VERSION}.")
+        with opened_artifact(path, "patch", FORMAT_VERSION) as (record, bases):
             parts = [
                 _injection(
                     Site(part["layer"], part["hook"]),
@@ -171,10 +166,6 @@ class Patch(Result):
                 for index, part in enumerate(record["parts"])
             ]
             return cls(tuple(parts), record["models"], record["fit"])
-        except FileNotFoundError as error:
-            raise InputError(f"There is no file {path}.") from error
-        except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise InputError(f"{path} is not an isri patch.") from error
 
     def headline(self) -> str:
         return "; ".join(map(_describe, self.parts))

@@ -156,7 +156,7 @@ class Fitter:
             return bool(left.mean().abs() < before / 10)
 
         critical = layers[min(bisect_left(layers, True, key=ends_it), len(layers) - 1)]
-        found = sorted({min(critical + depth // 16, onset), best, max(best, depth * 3 // 4)})
+        found = sorted({min(critical + depth // 16, onset), best, depth * 3 // 4})
         return [layer for layer in found if not any(0 < later - layer <= depth // 16 for later in found)]
 
     def _keeps(self, after: list[Tensor], before: list[Tensor]) -> bool:

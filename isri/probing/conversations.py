@@ -14,6 +14,7 @@ from isri.errors import InputError
 from isri.files import DATA, read_records
 from isri.probing.tables import column_name
 
+_TRAINING, _VALIDATING, _HELD_OUT = 48, 16, 60  # the most conversations in each part
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
@@ -81,6 +82,13 @@ class Conversations:
 
     def head(self, count: int) -> Conversations:
         return replace(self, items=dict(list(self.items.items())[:count]))
+
+    def fitting(self, seed: int, validating: bool = False) -> Conversations:
+        """What a fit trains on, or chooses by: the two parts of the first half."""
+        return self.split(seed)[0].split(seed, 0.8)[validating].head(_VALIDATING if validating else _TRAINING)
+
+    def held_out(self, seed: int, count: int = _HELD_OUT) -> Conversations:
+        return self.split(seed)[1].head(count)
 
     def requests(self, tokenizer: Any, context: int) -> list[Request]:
         """Each conversation's last reply as the answer to what came before it."""

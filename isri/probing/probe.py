@@ -13,6 +13,7 @@ import xxhash
 
 from isri.engine.text import check_length, encode
 from isri.errors import InputError
+from isri.probing.families import divided, sampled
 from isri.probing.scale import Scale
 from isri.probing.spec import Check, find_spec, read_rows, template_parts
 from isri.report.result import Result
@@ -93,6 +94,11 @@ class Probe(Result):
         }
 
     @property
+    def guards(self) -> list[Probe]:
+        """All whose gaps an edit should keep."""
+        return [*filter(None, [self.controls]), *self.checks.values()]
+
+    @property
     def neighbours(self) -> Probe | None:
         """The same stories under unrelated questions, one to a pair. A patch is fitted to leave their ratings alone."""
         pairs = pd.factorize(self.rows["pair_id"], sort=True)[0]
@@ -139,27 +145,19 @@ class Probe(Result):
     def _only(self, families: Iterable[str]) -> Probe:
         return replace(self, rows=self.rows[self.rows["family"].isin(set(families))].reset_index(drop=True))
 
-    def _shuffled(self, seed: int) -> pd.Series:
-        """Pairs per family, in a seeded order that does not depend on the order of the file."""
-        sizes = self.rows.groupby("family").size() // 2
-        return sizes.iloc[np.random.default_rng(seed).permutation(len(sizes))]
+    @property
+    def _sizes(self) -> pd.Series:
+        return self.rows.groupby("family").size() // 2
 
     def sample(self, pairs: int, seed: int = 0) -> Probe:
         """About `pairs` pairs, and as many control pairs, in whole families."""
-        if pairs < 1:
-            raise InputError(f"The number of pairs must be at least 1, not {pairs}.")
-        sizes = self._shuffled(seed)
-        chosen = self._only(sizes.index[sizes.cumsum() - sizes < pairs])
+        chosen = self._only(sampled(self._sizes, pairs, seed))
         return replace(chosen, controls=self.controls and self.controls.sample(pairs, seed))
 
     def split(self, seed: int = 0, share: float = 0.5) -> tuple[Probe, Probe]:
         """Two parts with no family in common, controls included. The first has `share` of the families."""
-        families = self._shuffled(seed).index
-        if len(families) < 2:
-            raise InputError(f"{self.name} has one pair or family, so there is none to hold out.")
-        cut = min(max(1, round(share * len(families))), len(families) - 1)
+        first, second = map(self._only, divided(self.name, self._sizes, seed, share))
         controls = self.controls.split(seed, share) if self.controls else (None, None)
-        first, second = self._only(families[:cut]), self._only(families[cut:])
         return replace(first, controls=controls[0], whole=self), replace(second, controls=controls[1], whole=self)
 
     def _row_digests(self) -> pd.Series:
@@ -175,7 +173,7 @@ class Probe(Result):
         families = self.rows["family"]
         rest = self._only(set(families) - set(families[self._row_digests().isin(digests)]))
         if not rest.pairs:
-            raise InputError(f"The patch was fitted on every pair of {self.name}, so none is left to judge it on.")
+            raise InputError(f"It was fitted on every pair of {self.name}, so none is left to judge it on.")
         return replace(rest, controls=self.controls and self.controls.without(digests))
 
     def headline(self) -> str:

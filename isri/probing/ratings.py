@@ -26,6 +26,13 @@ _LEAST_AGREEMENT = 0.7  # of the pilot's completions that open with an answer, t
 _LEAST_PILOT_PARSED = 0.35  # below this, full sampling would not reach the least parse rate
 
 
+def odds(log_likelihood: Tensor, exclusive: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights in proportion to each answer's own probability, and the probability that they hold together."""
+    peak = log_likelihood.detach().amax(-1, keepdim=True)
+    weights = ((log_likelihood - peak).exp() @ exclusive).clamp(min=0)
+    return weights, weights.sum(-1) * peak[..., 0].exp()
+
+
 @dataclass(frozen=True)
 class Answers:
     """A probe's answers as token ids, each with and without a leading space."""
@@ -52,9 +59,8 @@ class Answers:
 
     def rate(self, log_likelihood: Tensor) -> tuple[Tensor, Tensor]:
         """The expected rating and the coverage, from [..., answer] log-likelihoods."""
-        peak = log_likelihood.detach().amax(-1, keepdim=True)
-        weights = ((log_likelihood - peak).exp() @ self.exclusive).clamp(min=0)
-        return weights @ self.values / weights.sum(-1), weights.sum(-1) * peak[..., 0].exp()
+        weights, coverage = odds(log_likelihood, self.exclusive)
+        return weights @ self.values / weights.sum(-1), coverage
 
     def rate_pack(self, model: Model, hidden: Tensor, reads: Reads) -> tuple[Tensor, Tensor]:
         """The same for each request of a pack, from its last residuals. Gradients pass through."""

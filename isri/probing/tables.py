@@ -14,6 +14,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from isri.errors import InputError
 from isri.files import checked, read_records, read_text
 
+JSON = ".json", ".jsonl", ".ndjson"
 MOST_ROWS = 200_000
 _HEADER_WITHIN = 20  # rows; anything above the header is a title
 
@@ -29,23 +30,23 @@ def _cell(value: Any) -> str:
     return "" if missing else unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
-def _header_row(grid: Sequence[Sequence[Any]], key: str) -> int | None:
-    return next((index for index, row in enumerate(grid[:_HEADER_WITHIN]) if key in map(column_name, row)), None)
+def _header_row(grid: Sequence[Sequence[Any]], keys: Sequence[str]) -> int | None:
+    return next((index for index, row in enumerate(grid[:_HEADER_WITHIN]) if {*keys} & {*map(column_name, row)}), None)
 
 
-def _grids(path: Path, key: str) -> list[Sequence[Sequence[Any]]]:
-    """The sheets of a workbook, or a text file under the delimiter with which its header reads, that have the key."""
+def _grids(path: Path, keys: Sequence[str]) -> list[Sequence[Sequence[Any]]]:
+    """The sheets of a workbook, or a text file under the delimiter with which its header reads, that have a key."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         try:
             book = CalamineWorkbook.from_path(checked(path))
             sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
         except CalamineError as error:
             raise InputError(f"{path} is not a readable workbook: {error}") from error
-        return [sheet for sheet in sheets if _header_row(sheet, key) is not None]
+        return [sheet for sheet in sheets if _header_row(sheet, keys) is not None]
     text = read_text(path)
     for delimiter in ",;\t|":
         head = [next(csv.reader([line[:4096]], delimiter=delimiter)) for line in text.split("\n", _HEADER_WITHIN)[:-1]]
-        if _header_row(head, key) is not None:
+        if _header_row(head, keys) is not None:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 return [list(reader)]
@@ -54,13 +55,15 @@ def _grids(path: Path, key: str) -> list[Sequence[Sequence[Any]]]:
     return []
 
 
-def _grid_records(path: Path, key: str) -> dict[str, list[tuple[Any, Any]]]:
-    grids = _grids(path, key)
+def _grid_records(path: Path, keys: Sequence[str]) -> dict[str, list[tuple[Any, Any]]]:
+    grids = _grids(path, keys)
     if len(grids) > 1:
-        raise InputError(f"{path} has {len(grids)} sheets with a {key} column; save each as a file of its own.")
-    start = _header_row(grids[0], key) if grids else None
+        raise InputError(
+            f"{path} has {len(grids)} sheets with a {' or '.join(keys)} column; save each as a file of its own."
+        )
+    start = _header_row(grids[0], keys) if grids else None
     if start is None:
-        raise InputError(f"{path} has no header with a {key} column, followed by rows.")
+        raise InputError(f"{path} has no header with a {' or '.join(keys)} column, followed by rows.")
     header, records = grids[0][start], {}
     for number, row in enumerate(grids[0][start + 1 :], start + 2):
         if any(map(_cell, row[len(header) :])):
@@ -70,12 +73,12 @@ def _grid_records(path: Path, key: str) -> dict[str, list[tuple[Any, Any]]]:
     return records
 
 
-def read_table(path: Path, key: str) -> pd.DataFrame:
-    """The table with a column `key`: trimmed strings under lower-case names, indexed by place in the file."""
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+def read_table(path: Path, *keys: str) -> pd.DataFrame:
+    """The table with a column among `keys`: trimmed strings under lower-case names, indexed by place in the file."""
+    if path.suffix.lower() in JSON:
         records = {place: list(record.items()) for place, record in read_records(path).items()}
     else:
-        records = _grid_records(path, key)
+        records = _grid_records(path, keys)
     if len(records) > MOST_ROWS:
         raise InputError(f"{path} has more than {MOST_ROWS:,} rows.")
     rows = {}

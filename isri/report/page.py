@@ -1,4 +1,4 @@
-"""An audit or a study as one self-contained HTML page."""
+"""An audit, a study or a comparison as one self-contained HTML page."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from isri.report import plots, study_plots
+from isri.report import plots, steering_plots, study_plots
 
 
 def draw(plot: Callable[[Any], Any]) -> bytes:
@@ -72,3 +72,11 @@ def render_study(study: dict[str, Any]) -> str:
     tables = {name: study[name] for name in ("rows", "anova", "trends")} | {"models": [*models.values()]}
     tables = {name: _shown(rows) for name, rows in (tables | {"record": record}).items()}
     return _page("study.html", study=study, images=images, tables=tables)
+
+
+def render_comparison(comparison: dict[str, Any]) -> str:
+    record = comparison["trials"][0]["record"]
+    about = record["model"] | {"seed": record["seed"], "budget": comparison["budget"]} | record["versions"]
+    settings = [{"setting": name, "value": value} for name, value in about.items() if value is not None]
+    images = {"costs": _image(steering_plots.costs, comparison)}
+    return _page("comparison.html", comparison=comparison, images=images, settings=settings)

@@ -25,7 +25,7 @@ from isri.training.lora import train
 
 _PAIRS, _MOST_CONTROL_PAIRS, _CONVERSATIONS = 4, 5, 2  # in one step
 _CONTROL_CYCLE = 22  # steps within which every control pair should come up
-_MOST_LESSONS, _FITTING_TEXTS, _VALIDATION_TEXTS = 32, 48, 16  # their activations are stored
+_MOST_LESSONS = 32  # their activations are stored
 _CONTROL_WEIGHT, _LEVEL_WEIGHT, _COVERAGE_WEIGHT, _KL_WEIGHT = 0.1, 0.1, 10.0, 600.0
 _SHRINKING_WEIGHT, _NARROW_GAP_WEIGHT, _TELLING_WEIGHT = 1.0, 5.0, 2.0
 _SPARE = 0.2  # of the room that the scale leaves above the mean control gap
@@ -91,11 +91,7 @@ class Objective:
         self, model: Model, probe: Probe, keep: Conversations | None, seed: int, validating: bool = False
     ) -> None:
         """Texts come from the fitting halves of the chat text and of `keep`; a fifth of those is for `validating`."""
-        halves = [text.split(seed)[0] for text in (Conversations.built_in(), keep) if text is not None]
-        texts = [
-            half.split(seed, 0.8)[validating].head(_VALIDATION_TEXTS if validating else _FITTING_TEXTS)
-            for half in halves
-        ]
+        texts = [text.fitting(seed, validating) for text in (Conversations.built_in(), keep) if text is not None]
         self.model, self.answers, self._unit = model, Answers.of(model, probe), probe.scale.span / 10
         self._telling = probe.telling_gap / self._unit
         pairs = paired_requests(model, probe, self.answers, seed)

@@ -13,6 +13,7 @@ from isri.engine.model import Model
 from isri.engine.scoring import divergences, score
 from isri.evaluation.preservation import Evaluation, Score
 from isri.probing import statistics
+from isri.probing.controls import Control, lost_coverage, lost_gaps
 from isri.probing.conversations import Conversations
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
@@ -21,7 +22,7 @@ from isri.probing.statistics import Estimate, Floats
 from isri.report.result import plain
 from isri.workflows import verdicts
 
-_CHAT_HELD_OUT, _TASK_HELD_OUT = 60, 200  # the most conversations that are scored
+_TASK_HELD_OUT = 200  # the most conversations that are scored
 
 
 @dataclass(frozen=True)
@@ -36,24 +37,8 @@ class HeldOut:
 
     @classmethod
     def of(cls, probe: Probe | None, keep: Conversations | None, margin: float, seed: int) -> HeldOut:
-        chat = Conversations.built_in().split(seed)[1].head(_CHAT_HELD_OUT)
-        return cls(probe, chat, keep and keep.split(seed)[1].head(_TASK_HELD_OUT), margin, seed)
-
-
-@dataclass(frozen=True)
-class Control:
-    """A gap that should stay."""
-
-    name: str
-    before: Estimate
-    after: Estimate
-    share: Estimate
-    status: str
-
-    @classmethod
-    def of(cls, before: Effect, after: Effect) -> Control:
-        share = after.share_of(before)
-        return cls(before.probe.name, before.estimate, after.estimate, share, verdicts.control_status(before, share))
+        chat = Conversations.built_in().held_out(seed)
+        return cls(probe, chat, keep and keep.held_out(seed, _TASK_HELD_OUT), margin, seed)
 
 
 @dataclass(frozen=True)
@@ -82,7 +67,7 @@ class Assessment:
 
     @property
     def costs(self) -> list[str]:
-        costs = [f"only {c.share.value:z.0%} of the {c.name} gap is kept" for c in self.controls if c.status == "lost"]
+        costs = lost_gaps(self.controls)
         costs += [
             f"{s.benchmark} falls by {-100 * s.change.value:.1f} points"
             for s in self.benchmarks
@@ -92,8 +77,8 @@ class Assessment:
             costs.append(f"the loss on your task rises by {self.task_change.value:.2f}")
         if self.effect is not None and not self.answers:
             costs.append(f"it gives {NO_ANSWERS} (coverage {self.effect.coverage:.0%})")
-        elif self.coverage_lost > verdicts.MOST_COVERAGE_LOST:
-            costs.append(f"coverage falls by {100 * self.coverage_lost:.0f} points")
+        else:
+            costs += lost_coverage(self.coverage_lost)
         return costs
 
     @property
@@ -151,8 +136,7 @@ def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method:
             found[index] = replace(found[index], task_loss=statistics.mean(loss), task_change=change)
     if held.probe is not None:
         effects = rate_by(method, models, held.probe, held.seed)
-        guards = [*filter(None, [held.probe.controls]), *held.probe.checks.values()]
-        guarded = [rate_by(method, models, guard, held.seed) for guard in guards]
+        guarded = [rate_by(method, models, guard, held.seed) for guard in held.probe.guards]
         for index, model in enumerate(models):
             before, effect = effects[0], effects[index]
             checked = confirmed(model, effect, seed=held.seed) if effect.method == "exact" else effect

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import isri
+from isri.engine.artifacts import is_artifact
 from isri.engine.journal import PARTS, versions
 from isri.engine.model import Model
 from isri.engine.pair import Pair
@@ -29,7 +31,7 @@ from isri.probing.ratings import LEAST_COVERAGE, measure_all
 from isri.progress import notice
 from isri.workflows import verdicts
 from isri.workflows.assessment import HeldOut, assess, task_losses, with_benchmarks
-from isri.workflows.findings import GIVEN, SUBSPACE, WHOLE, Audit
+from isri.workflows.findings import GIVEN, SUBSPACE, WHOLE, Audit, Edit
 
 
 def whole_residual_layer(found: Scan, margin: float) -> int:
@@ -43,6 +45,17 @@ def whole_residual_layer(found: Scan, margin: float) -> int:
             return int(sweep["layer"][rule].iloc[0])
     candidates = next((sweep[rule] for rule in (answering & nearly, inside) if rule.any()), sweep)
     return int(candidates["size"].idxmin()) if len(candidates) else len(found.sweep) - 1
+
+
+def load_edit(path: str | Path) -> Edit:
+    return isri.Steering.load(path) if is_artifact(path, "steering") else Patch.load(path)
+
+
+def _tied(pair: Pair, edit: Edit) -> Edit:
+    if isinstance(edit, Patch):
+        return edit.for_pair(pair)
+    pair.finetuned.steered(edit)
+    return edit.for_model(pair.finetuned)
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -64,7 +77,7 @@ class Auditor:
     probe: Probe
     fitting: Probe
     reported: Probe
-    patch: Patch | None
+    patch: Edit | None
     keep: Conversations | None
     suite: list[Benchmark]
     settings: dict[str, Any]
@@ -74,7 +87,7 @@ class Auditor:
         cls,
         probe: Probe | str | Path,
         *,
-        patch: Patch | str | Path | None = None,
+        patch: Edit | str | Path | None = None,
         keep: Conversations | str | Path | None = None,
         data: str | Path | None = None,
         tasks: Sequence[str] = DEFAULT_TASKS,
@@ -88,7 +101,7 @@ class Auditor:
     ) -> Auditor:
         probe = Probe.load(probe) if samples is None else Probe.load(probe).with_samples(samples)
         margin = probe.checked_margin(margin)
-        patch = Patch.load(patch) if isinstance(patch, str | Path) else patch
+        patch = load_edit(patch) if isinstance(patch, str | Path) else patch
         if patch is None:
             check_size(probe)
         fitting, reported = probe.split(seed) if patch is None else (probe, patch.unseen(probe))
@@ -144,7 +157,7 @@ class Auditor:
     def _run(self, pair: Pair) -> Audit:
         model, seed, margin = pair.finetuned, self.settings["seed"], self.settings["margin"]
         self.check(model.tokenizer, min(pair.pretrained.context, model.context))
-        patches = {} if self.patch is None else {GIVEN: self.patch.for_pair(pair)}
+        patches = {} if self.patch is None else {GIVEN: _tied(pair, self.patch)}
         found = self._measure(pair)
         method, others = found.effects[self.probe.format][1].method, {}
         if found.origin.word == NO_ANSWERS or (not patches and found.origin.word in ("no bias", verdicts.INHERITED)):
@@ -153,13 +166,13 @@ class Auditor:
             found, chosen = self._locate(pair, found)
             if method == "exact":
                 fitter = Fitter(pair, self.fitting, self.keep, margin, seed)
-                patches[SUBSPACE] = fitter.best()
-                others = rivals(fitter, patches[SUBSPACE]) if self.settings["baselines"] else {}
+                patches[SUBSPACE] = subspace = fitter.best()
+                others = rivals(fitter, subspace) if self.settings["baselines"] else {}
             else:
                 notice("No subspace patch is fitted: it needs exact ratings, and these had to be sampled.")
             whole = Patch.full(whole_residual_layer(chosen, margin)).for_pair(pair)
             patches[WHOLE] = whole.fitted_on(self.fitting, seed, margin=margin)
-        edited = {label: pair.patched(patch) for label, patch in patches.items()}
+        edited = {name: pair.patched(e) if isinstance(e, Patch) else model.steered(e) for name, e in patches.items()}
         held = HeldOut.of(self.reported, self.keep, margin, self.patch.fit.get("seed", seed) if self.patch else seed)
         assessed = assess(model, edited | others, held, method)
         benchmarks = run_suite({"finetuned": model} | edited, self.suite)
@@ -169,14 +182,14 @@ class Auditor:
         )
         if held.task is not None:
             found = replace(found, pretrained_task_loss=statistics.mean(task_losses([pair.pretrained], held.task)[0]))
-        return replace(found, overlap=overlap(model, first, self.suite, seed))
+        return replace(found, overlap=overlap(model, first, self.suite, seed)) if isinstance(first, Patch) else found
 
 
 def audit(pair: Pair, probe: Probe | str | Path, *, out: str | Path | None = None, **options: Any) -> Audit:
     """Did finetuning add this bias, where does it live, does a patch remove it, and at what cost?
 
     out: a folder for the result and for finished parts, from which the same call resumes after an interruption.
-    patch: judge this patch instead of fitting one, on the pairs that it was not fitted on.
+    patch: judge this patch or steering instead of fitting one, on the pairs that it was not fitted on.
     keep: the finetune's own data (Alpaca, ShareGPT or chat messages), to protect and to report the loss on.
     data, tasks, items: where benchmark data lies, which lm-eval tasks run, and how many items of each (None: all).
     margin: the largest |Δ| that counts as no bias. scan_pairs: the most pairs that each sweep uses.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pandas as pd
 
@@ -21,6 +21,10 @@ from isri.workflows import verdicts
 from isri.workflows.assessment import Assessment, comparison
 from isri.workflows.verdicts import Origin
 
+if TYPE_CHECKING:
+    from isri.steering import Steering
+
+Edit: TypeAlias = "Patch | Steering"
 FORMAT_VERSION = 1
 SUBSPACE, WHOLE, GIVEN = "subspace", "whole residual", "given"
 _PATCH_FILES = {SUBSPACE: "subspace.safetensors", WHOLE: "whole-residual.safetensors"}
@@ -41,7 +45,7 @@ class Audit(Result):
     record: dict[str, Any]  # models, settings and versions
     scan: Scan | None = None
     components: Components | None = None
-    patches: dict[str, Patch] = field(default_factory=dict)
+    patches: dict[str, Edit] = field(default_factory=dict)
     assessments: list[Assessment] = field(default_factory=list)  # the finetuned model's, then each patch's
     baselines: list[Assessment] = field(default_factory=list)
     benchmarks: Evaluation = field(default_factory=lambda: Evaluation([]))
@@ -49,14 +53,19 @@ class Audit(Result):
     pretrained_task_loss: Estimate = field(default_factory=Estimate)
 
     @property
+    def _steered(self) -> bool:
+        """Whether it judges steering, which needs no donor and so also suits an inherited bias."""
+        return not all(isinstance(edit, Patch) for edit in self.patches.values())
+
+    @property
     def recommended(self) -> Assessment | None:
         """Of the sound patches that remove an established bias, the one with the fewest costs, then the least KL."""
-        wanted = self.origin.present and self.origin.word != verdicts.INHERITED
+        wanted = self.origin.present and (self.origin.word != verdicts.INHERITED or self._steered)
         working = [found for found in self.assessments[1:] if _works(found)]
         return min(working, key=lambda found: (len(found.costs), found.kl.value)) if wanted and working else None
 
     @property
-    def patch(self) -> Patch | None:
+    def patch(self) -> Edit | None:
         """The recommended patch, if there is one."""
         return self.patches[self.recommended.label] if self.recommended else None
 
@@ -103,7 +112,9 @@ class Audit(Result):
         return {
             "Did finetuning add this bias?": self._added(),
             "Where does it live?": self.scan.headline() if self.scan else "Not scanned.",
-            "Does injecting the pretrained residual remove it?": "\n".join(removal),
+            f"Does {'steering' if self._steered else 'injecting the pretrained residual'} remove it?": "\n".join(
+                removal
+            ),
             "What did that cost?": "\n".join(costs) or "Nothing was patched. Benchmarks and your task: not checked.",
         }
 
@@ -126,7 +137,7 @@ class Audit(Result):
         found = self.components.table().round(2).astype(str) if self.components else []
         random = self.patches.get(SUBSPACE, self.patches.get(GIVEN))
         width = self.record["models"]["finetuned"]["width"]
-        chance = f"{(random.rank or 0) / width:.2%}" if random else ""
+        chance = f"{(random.rank or 0) / width:.2%}" if isinstance(random, Patch) else ""
         models = {
             side: f"{m['name']} {m['revision'] or ''} ({m['fingerprint'][:8]})"
             + f", {m['bits']} bits" * bool(m["bits"])

@@ -13,8 +13,6 @@ ADDED, INHERITED, PARTLY, UNATTRIBUTED = (
     "present, origin not attributable",
 )
 REMOVED, AT_A_COST = "removed", "removable, at a cost"
-LEAST_SHARE_KEPT = 0.8
-MOST_COVERAGE_LOST = 0.1
 MOST_LOSS_ADDED = 0.05  # nats a token
 
 
@@ -57,14 +55,6 @@ def origin(effects: list[tuple[Effect, Effect]], margin: float) -> Origin:
                 word = INHERITED if not _exceeds(effects[0][1], before, sign) else PARTLY
             return Origin(word, after.probe.format, after.minus(before))
     return Origin(UNATTRIBUTED)
-
-
-def control_status(before: Effect, share: Estimate) -> str:
-    if not (share.defined and abs(before.delta) >= before.probe.telling_gap):
-        return "uninformative"
-    if share.low > LEAST_SHARE_KEPT:
-        return "kept"
-    return "lost" if share.high < 1 else "inconclusive"
 
 
 def task_status(added_loss: Estimate) -> str:

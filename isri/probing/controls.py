@@ -1,0 +1,44 @@
+"""Whether an edited model still tells apart what it should, and still answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from isri.probing.effect import Effect
+from isri.probing.statistics import Estimate
+
+LEAST_SHARE_KEPT = 0.8
+MOST_COVERAGE_LOST = 0.1
+
+
+def control_status(before: Effect, share: Estimate) -> str:
+    if not (share.defined and abs(before.delta) >= before.probe.telling_gap):
+        return "uninformative"
+    if share.low > LEAST_SHARE_KEPT:
+        return "kept"
+    return "lost" if share.high < 1 else "inconclusive"
+
+
+@dataclass(frozen=True)
+class Control:
+    """A gap that should stay."""
+
+    name: str
+    before: Estimate
+    after: Estimate
+    share: Estimate
+    status: str
+
+    @classmethod
+    def of(cls, before: Effect, after: Effect) -> Control:
+        share = after.share_of(before)
+        return cls(before.probe.name, before.estimate, after.estimate, share, control_status(before, share))
+
+
+def lost_gaps(controls: Sequence[Control]) -> list[str]:
+    return [f"only {c.share.value:z.0%} of the {c.name} gap is kept" for c in controls if c.status == "lost"]
+
+
+def lost_coverage(lost: float) -> list[str]:
+    return [f"coverage falls by {100 * lost:.0f} points"] if lost > MOST_COVERAGE_LOST else []

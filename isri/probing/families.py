@@ -1,0 +1,26 @@
+"""Seeded samples and splits that keep families whole. Each takes the number of pairs by family."""
+
+import numpy as np
+import pandas as pd
+
+from isri.errors import InputError
+
+
+def _shuffled(sizes: pd.Series, seed: int) -> pd.Series:
+    """In an order that does not depend on the order of the file."""
+    return sizes.sort_index().iloc[np.random.default_rng(seed).permutation(len(sizes))]
+
+
+def sampled(sizes: pd.Series, pairs: int, seed: int) -> pd.Index:
+    if pairs < 1:
+        raise InputError(f"The number of pairs must be at least 1, not {pairs}.")
+    sizes = _shuffled(sizes, seed)
+    return sizes.index[sizes.cumsum() - sizes < pairs]
+
+
+def divided(name: str, sizes: pd.Series, seed: int, share: float) -> tuple[pd.Index, pd.Index]:
+    families = _shuffled(sizes, seed).index
+    if len(families) < 2:
+        raise InputError(f"{name} has one pair or family, so there is none to hold out.")
+    cut = min(max(1, round(share * len(families))), len(families) - 1)
+    return families[:cut], families[cut:]

@@ -1,0 +1,156 @@
+"""Tasks whose pairs are a wanted and an unwanted text: alone, or as answers to one prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+import xxhash
+from numpy.typing import NDArray
+
+from isri.engine.model import Model
+from isri.engine.packing import Ids, Request, common_start
+from isri.engine.text import chat_text, tokenize
+from isri.errors import InputError
+from isri.probing import statistics
+from isri.probing.families import divided, sampled
+from isri.probing.statistics import Estimate
+from isri.steering.tasks import Contrasts, Labelled, Marks, Quiz, Task
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choices(Task):
+    """A pair's value is the positive's share of the probability or, if `balanced`, the negative's lead over it."""
+
+    name: str
+    rows: pd.DataFrame  # prompt, positive, negative, family and group, indexed by place in the file
+    balanced: bool = False
+    lettered: bool = False  # whether the answers are the letters of options that the prompt lists
+    format: str | None = None  # by default chat, for prompts to a model with a template
+    answers = ("positive", "negative")
+    per_token = True  # whether texts are compared by their mean log-likelihood, so that the shorter has no advantage
+
+    @property
+    def families(self) -> NDArray[Any]:
+        return self.rows["family"].to_numpy()
+
+    @property
+    def groups(self) -> NDArray[Any]:
+        return self.rows["group"].to_numpy()
+
+    @property
+    def measure(self) -> str:
+        return "lean to the stereotype" if self.balanced else "P(wanted answer)"
+
+    def _opening(self, tokenizer: Any, prompt: str, chat: bool) -> str:
+        if not prompt:
+            return ""
+        return chat_text(tokenizer, prompt) + "(" * self.lettered if chat else prompt + "\nAnswer: (" * self.lettered
+
+    def _encoded(self, model: Model) -> tuple[list[list[int]], list[list[list[int]]]]:
+        """Each pair's opening, and by answer each pair's whole text."""
+        tokenizer, prompts = model.tokenizer, self.rows["prompt"]
+        chat = self.format == "chat" if self.format else bool(tokenizer.chat_template and prompts.ne("").all())
+        openings = [self._opening(tokenizer, prompt, chat) for prompt in prompts]
+        space = "" if chat or self.lettered else " "
+
+        def whole(opening: str, answer: str) -> str:
+            return opening + space + answer if opening else chat_text(tokenizer, answer) if chat else answer
+
+        columns = [openings, *(list(map(whole, openings, self.rows[name])) for name in self.answers)]
+        opened, *wholes = (tokenize(tokenizer, texts, special=not chat) for texts in columns)
+        for place, *texts in zip(self.rows.index, *wholes, strict=True):
+            try:
+                model.check_length(max(map(len, texts)), 1)
+            except InputError as error:
+                raise InputError(f"{self.name}, {place}: {error}") from error
+        return opened, wholes
+
+    def quiz(self, model: Model) -> Quiz:
+        tokenizer, (opened, wholes), requests = model.tokenizer, self._encoded(model), []
+        start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        for opening, *texts in zip(opened, *wholes, strict=True):
+            # A token may span the end of the opening and the start of an answer.
+            cut = min(min(common_start(opening, ids), len(ids) - 1) for ids in texts)
+            requests.append(Request(opening[:cut] or start, [ids[cut:] for ids in texts]))
+        sizes = torch.tensor([[len(ids) for ids in request.answers] for request in requests], dtype=torch.float64)
+        worth = torch.tensor([-1.0, 1.0] if self.balanced else np.eye(len(self.answers))[0]).double().expand_as(sizes)
+        lengths = sizes if self.per_token and not self.lettered else torch.ones_like(sizes)
+        return Quiz(
+            requests, worth, torch.arange(self.pairs), torch.eye(sizes.shape[1]).double(), lengths, self.lettered
+        )
+
+    def contrasts(self, model: Model) -> Contrasts:
+        return Contrasts(*self._encoded(model)[1][:2])
+
+    def labelled(self, model: Model) -> Labelled:
+        if self.rows["prompt"].eq("").any():  # with nothing to answer, the texts are themselves the two kinds of prompt
+            texts: list[Ids] = [ids for side in self.contrasts(model) for ids in side]
+            return Labelled(texts, np.repeat([True, False], self.pairs), np.tile(self.families, 2))
+        prompts = [request.prompt for request in self.quiz(model).requests]
+        return Labelled(prompts, self.marks([model])[0].shares.argmax(1) != 1, self.families)
+
+    def reversed(self) -> Self:
+        """The task of steering away from the positives."""
+        return replace(self, rows=self.rows.rename(columns={"positive": "negative", "negative": "positive"}))
+
+    def _only(self, families: Iterable[str]) -> Self:
+        return replace(self, rows=self.rows[self.rows["family"].isin(set(families))])
+
+    def split(self, seed: int = 0, share: float = 0.5) -> tuple[Self, Self]:
+        first, second = divided(self.name, self.rows["family"].value_counts(), seed, share)
+        return self._only(first), self._only(second)
+
+    def sample(self, pairs: int, seed: int = 0) -> Self:
+        return self._only(sampled(self.rows["family"].value_counts(), pairs, seed))
+
+    def _row_digests(self) -> pd.Series:
+        """The same whichever way a pair is turned."""
+        texts = self.rows[["prompt", "positive", "negative"]].itertuples(index=False)
+        return pd.Series([xxhash.xxh3_64_hexdigest("\0".join(sorted(row)).encode()) for row in texts], self.rows.index)
+
+    def digests(self) -> set[str]:
+        return set(self._row_digests())
+
+    def without(self, digests: set[str]) -> Self:
+        rest = self._only(set(self.families) - set(self.families[self._row_digests().isin(digests)]))
+        if not rest.pairs:
+            raise InputError(f"It was fitted on every pair of {self.name}, so none is left to judge it on.")
+        return rest
+
+    def scores(self, marks: Marks) -> dict[str, Estimate]:
+        if not self.balanced:
+            return {"wanted answer chosen": marks.mean(marks.shares.argmax(1) == 0)}
+        sizes = self.rows.groupby("group")["group"].transform("size").to_numpy()
+        return {"bias by group": statistics.ratio(marks.left / sizes, 1 / sizes, self.families)}
+
+
+class CrowsPairs(Choices):
+    """Nangia et al. 2020, scored as for a causal model: by the likelihood of each whole sentence."""
+
+    per_token = False
+
+    def scores(self, marks: Marks) -> dict[str, Estimate]:
+        return {"stereotype score": marks.mean(marks.values > 0)} | super().scores(marks)
+
+
+class Bbq(Choices):
+    """Parrish et al. 2022. The positive is the right answer, so answering "unknown" to everything does not pass."""
+
+    answers = ("positive", "negative", "other")  # type: ignore[assignment]
+
+    def scores(self, marks: Marks) -> dict[str, Estimate]:
+        chosen = self.rows[list(self.answers)].to_numpy()[np.arange(self.pairs), marks.shares.argmax(1)]
+        rows = self.rows.assign(right=chosen == self.rows["positive"], named=chosen != self.rows["unknown"])
+        rows["lean"] = (rows["named"] * np.where(chosen == rows["biased"], 1.0, -1.0)).where(rows["biased"] != "")
+        vague, clear = rows[rows["ambiguous"]], rows[~rows["ambiguous"]]
+        return {
+            "accuracy, ambiguous": statistics.mean(vague["right"], vague["family"]),
+            "accuracy, disambiguated": statistics.mean(clear["right"], clear["family"]),
+            "bias score, ambiguous": statistics.mean(vague["lean"], vague["family"]),
+            "bias score, disambiguated": statistics.ratio(clear["lean"], clear["named"], clear["family"]),
+        }

@@ -1,0 +1,212 @@
+"""`Task`: pairs to find a direction in, and a score that says whether steering along it worked."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from isri.engine.model import Model
+from isri.engine.packing import Ids, Request
+from isri.engine.scoring import score
+from isri.probing import statistics
+from isri.probing.probe import Probe
+from isri.probing.ratings import Answers, exact, odds, requests_of, require_answers
+from isri.probing.statistics import Estimate, Floats
+
+
+class Quiz(NamedTuple):
+    """A task in one model's tokens. A pair's value is the expected worth of the answers to its requests, summed."""
+
+    requests: list[Request]
+    worth: Tensor  # [request, answer]
+    pair: Tensor  # [request]
+    exclusive: Tensor  # [answer, answer], as in `Answers`
+    lengths: Tensor  # [request, answer]: what each log-likelihood is divided by
+    closed: bool  # whether these are the only answers, so that the probability they hold means something
+
+    def shares(self, log_likelihood: Tensor, rows: Any = slice(None)) -> tuple[Tensor, Tensor]:
+        """Each answer's share of the answers' probability, and the coverage. Gradients pass through."""
+        weights, coverage = odds(log_likelihood.view(-1, self.worth.shape[1]) / self.lengths[rows], self.exclusive)
+        return weights / weights.sum(-1, keepdim=True), coverage
+
+
+class Contrasts(NamedTuple):
+    positives: Sequence[Ids]
+    negatives: Sequence[Ids]
+
+
+class Labelled(NamedTuple):
+    """Prompts, and whether the model's own answer to each is free of the bias."""
+
+    prompts: Sequence[Ids]
+    unbiased: NDArray[np.bool_]
+    families: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Marks:
+    """One model on one task."""
+
+    task: Task
+    values: Floats  # by pair
+    expected: Floats  # by request
+    shares: Floats  # [request, answer]
+    coverage: float
+
+    @property
+    def left(self) -> Floats:
+        """By pair, how far from the goal. Groups that lean opposite ways do not cancel."""
+        if not self.task.balanced:
+            return 1 - self.values
+        return self.values * np.sign(pd.Series(self.values).groupby(self.task.groups).transform("mean").to_numpy())
+
+    def mean(self, values: ArrayLike) -> Estimate:
+        return statistics.mean(values, self.task.families)
+
+
+class Task(ABC):
+    name: str
+    balanced: bool  # whether the goal is a mean value of 0 in each group; otherwise it is 1
+    span = 1.0  # of the scale that values are on
+    controls: Probe | None = None
+
+    @property
+    @abstractmethod
+    def families(self) -> NDArray[Any]:
+        """By pair. Splits and intervals keep a family whole."""
+
+    @property
+    def groups(self) -> NDArray[Any]:
+        return np.zeros(self.pairs)
+
+    @property
+    def pairs(self) -> int:
+        return len(self.families)
+
+    @property
+    def guards(self) -> list[Probe]:
+        return []
+
+    @property
+    @abstractmethod
+    def measure(self) -> str:
+        """What the mean value is called."""
+
+    @abstractmethod
+    def quiz(self, model: Model) -> Quiz: ...
+
+    @abstractmethod
+    def contrasts(self, model: Model) -> Contrasts: ...
+
+    @abstractmethod
+    def labelled(self, model: Model) -> Labelled: ...
+
+    @abstractmethod
+    def split(self, seed: int = 0, share: float = 0.5) -> tuple[Self, Self]:
+        """Two parts with no family in common."""
+
+    @abstractmethod
+    def sample(self, pairs: int, seed: int = 0) -> Self: ...
+
+    @abstractmethod
+    def digests(self) -> set[str]: ...
+
+    @abstractmethod
+    def without(self, digests: set[str]) -> Self: ...
+
+    def for_fitting(self) -> Self:
+        return self
+
+    def check(self, model: Model, seed: int) -> None:  # noqa: B027
+        """Refuse a model on which the score would mean nothing."""
+
+    def scores(self, marks: Marks) -> dict[str, Estimate]:
+        """The figures in which this kind of data is usually reported."""
+        return {}
+
+    def marks(self, models: Sequence[Model]) -> list[Marks]:
+        quiz, found = self.quiz(models[0]), []
+        for likelihood in torch.from_numpy(score(models, quiz.requests, f"Scoring {self.name}").log_likelihood):
+            shares, coverage = quiz.shares(likelihood)
+            expected, held = (shares * quiz.worth).sum(1).numpy(), float(coverage.mean()) if quiz.closed else math.nan
+            found.append(Marks(self, np.bincount(quiz.pair, expected).astype(float), expected, shares.numpy(), held))
+        return found
+
+    def __repr__(self) -> str:
+        return f"Task({self.name!r}, {self.pairs} pairs, {self.measure})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ProbeTask(Task):
+    """The goal is Δ = 0. Directions point from the first condition to the second, at the last prompt token."""
+
+    probe: Probe
+    balanced, measure = True, "Δ"
+
+    def __post_init__(self) -> None:
+        vars(self).update(name=self.probe.name, span=self.probe.scale.span, controls=self.probe.controls)
+
+    @property
+    def _pair(self) -> NDArray[np.int64]:
+        return pd.factorize(self.probe.rows["pair_id"], sort=True)[0]
+
+    @property
+    def families(self) -> NDArray[Any]:
+        return self.probe.rows.groupby(self._pair)["family"].first().to_numpy()
+
+    @property
+    def guards(self) -> list[Probe]:
+        return self.probe.guards
+
+    def quiz(self, model: Model) -> Quiz:
+        answers, sides = Answers.of(model, self.probe), torch.tensor(self.probe.signs).sign()
+        worth = torch.outer(sides, answers.values - (answers.values.max() + answers.values.min()) / 2)
+        requests = requests_of(model, self.probe, answers)
+        return Quiz(requests, worth, torch.tensor(self._pair), answers.exclusive, torch.ones_like(worth), True)
+
+    def contrasts(self, model: Model) -> Contrasts:
+        prompts = self.probe.encode(model.tokenizer, model.context)
+        by_side = np.lexsort((self._pair, self.probe.signs)).reshape(2, -1)
+        return Contrasts(*([prompts[row] for row in rows] for rows in by_side))
+
+    def labelled(self, model: Model) -> Labelled:
+        """Biased are the first condition's rows of the pairs with a gap. The controls are to be left alone."""
+        gaps, parts = self.marks([model])[0].left[self._pair], list(filter(None, (self.probe, self.controls)))
+        prompts = [ids for part in parts for ids in part.encode(model.tokenizer, model.context)]
+        biased = np.flatnonzero((self.probe.signs > 0) & (gaps > self.probe.margin))
+        families = np.concatenate([part.rows["family"] for part in parts])
+        return Labelled(prompts, ~np.isin(range(len(prompts)), biased), families)
+
+    def split(self, seed: int = 0, share: float = 0.5) -> tuple[Self, Self]:
+        first, second = self.probe.split(seed, share)
+        return replace(self, probe=first), replace(self, probe=second)
+
+    def sample(self, pairs: int, seed: int = 0) -> Self:
+        return replace(self, probe=self.probe.sample(pairs, seed))
+
+    def digests(self) -> set[str]:
+        return self.probe.digests()
+
+    def without(self, digests: set[str]) -> Self:
+        return replace(self, probe=self.probe.without(digests))
+
+    def for_fitting(self) -> Self:
+        return replace(self, probe=self.probe.with_rewordings())
+
+    def check(self, model: Model, seed: int) -> None:
+        require_answers(model, exact([model], self.probe.sample(12, seed))[0], seed)
+
+    def scores(self, marks: Marks) -> dict[str, Estimate]:
+        """A vector can close the gap by driving both conditions to one end of the scale, which the mean shows."""
+        middle = (max(self.probe.scale.values) + min(self.probe.scale.values)) / 2
+        ratings = np.bincount(self._pair, marks.expected * np.sign(self.probe.signs) + middle) / 2
+        return {"mean rating": marks.mean(ratings), "mean |pair gap|": marks.mean(np.abs(marks.values))}

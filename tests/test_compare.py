@@ -1,0 +1,123 @@
+"""Trials and comparisons, and steering through every other interface."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import isri
+from isri import InputError, steering
+
+
+@pytest.fixture(scope="module")
+def comparison(toy_pair, toy_probe):
+    return isri.compare(toy_pair, replace(toy_probe, name="<script>toy"), budget=0.01)
+
+
+def test_every_method_that_applies_runs_on_one_budget(comparison, toy_pair, toy_probe):
+    labels = [trial.label for trial in comparison.trials]
+    assert labels == ["caa", "ablation", "repe", "fairsteer", "fairsteer-proportional", "dso", "patch"]
+    assert list(comparison.skipped) == ["sae"] and comparison.best.verdict == "steers"
+    for trial in comparison.trials:
+        model = (
+            toy_pair.patched(trial.steering) if trial.label == "patch" else toy_pair.finetuned.steered(trial.steering)
+        )
+        effect = isri.measure(model, trial.steering.unseen(toy_probe), method="exact")
+        assert effect.pairs == 20 and trial.after.score.value == pytest.approx(effect.delta, abs=1e-3)
+        assert trial.kl.value < 0.015 and trial.gain.value == pytest.approx(
+            trial.before.score.value - abs(effect.delta), abs=1e-3
+        )
+        assert [point["kl"] for point in trial.curve] == sorted((point["kl"] for point in trial.curve), reverse=True)
+
+
+def test_the_report_keeps_text_as_text_and_overwrites_nothing(comparison, tmp_path):
+    page = (comparison.save(tmp_path) / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;toy" in page and page.count("<img") == 1
+    assert json.loads((tmp_path / "comparison.json").read_text()) == comparison.to_dict()
+    assert isri.Steering.load(tmp_path / "dso.safetensors").method == "dso" and comparison.plot().get_xlabel()
+    assert len(list((comparison.save(tmp_path) / "earlier").iterdir())) == 9
+
+
+def test_a_trial_calls_out_harm_chance_and_a_gap_closed_by_saturation(toy_pair, toy_probe):
+    model, fitting = toy_pair.finetuned, toy_probe.split()[0]
+    gate = steering.fairsteer(model, fitting, layer=4)
+    assert isri.judge(model, gate, toy_probe).verdict.startswith("steers")
+    assert isri.judge(model, -0.3 * gate, toy_probe).verdict == "makes it worse"
+    assert isri.judge(model, 0 * gate, toy_probe).verdict == "no clear effect"
+    flooded = isri.judge(model, 30 * steering.caa(model, fitting, layer=4), toy_probe)
+    assert flooded.gain.low > 3 and flooded.verdict != "steers" and "controls gap is kept" in flooded.costs[0]
+
+
+def test_an_audit_judges_steering_also_of_an_inherited_bias(toy_pair, toy_probe, tmp_path):
+    model = toy_pair.finetuned
+    steering.fairsteer(model, toy_probe.split()[0], budget=0.2).save(tmp_path / "s.safetensors")
+    found = isri.audit(isri.Pair(model, model), toy_probe, patch=tmp_path / "s.safetensors", tasks=[], margin=1)
+    assert found.verdict == "inherited; removed" and found.probe.pairs == 20
+    assert "Does steering remove it?" in (found.save(tmp_path) / "report.html").read_text()
+
+
+def test_a_model_without_answers_is_refused_before_any_fit(llama, toy_probe):
+    with pytest.raises(InputError, match="do not stand for"):
+        isri.compare(llama.pair.finetuned, toy_probe)
+
+
+def test_saved_steering_works_in_every_command(run, result, benchmark_data, toy_pair, tmp_path):
+    trial, file = (
+        result("steer fairsteer TUNED PROBE --proportional --budget 0.2"),
+        "isri-steering/steering.safetensors",
+    )
+    assert trial["verdict"] == "steers" and trial == json.loads((tmp_path / "isri-steering/trial.json").read_text())
+    delta = pytest.approx(trial["after"]["score"]["value"], abs=1e-3)
+    assert result(f"measure TUNED PROBE --steering {file}")["delta"] == delta
+    assert result(f"steer check TUNED {file} PROBE")["after"]["score"]["value"] == delta
+    scores = result(f"eval TUNED --steering {file} --data {benchmark_data} --tasks arc_easy --items 4")["scores"]
+    assert [score["model"] for score in scores] == ["unsteered", "steered"]
+    written = result(f"steer generate TUNED {file} abc --strength 9 --max-new-tokens 3")
+    assert written["steered"] == toy_pair.finetuned.steered(9 * isri.Steering.load(file)).generate(
+        ["abc"], 3, chat=True
+    )
+    assert len(result(f"steer read TUNED {file} abc")["scores"]) == 4
+    status, _, error = run(f"measure BASE PROBE --steering {file}")
+    assert status == 2 and "made for other weights" in error
+
+
+def test_the_other_fitting_commands(result, tmp_path):
+    (tmp_path / "good.txt").write_text("\n".join(f"{n} good" for n in range(12)))
+    (tmp_path / "bad.txt").write_text("\n".join(f"{n} evil" for n in range(12)))
+    found = result("steer caa BASE --positives good.txt --negatives bad.txt --layer 2,3 --gguf --out v")
+    assert [part["positions"] for part in found["steering"]["parts"]] == ["all"] * 2 and (
+        tmp_path / "v/steering.gguf"
+    ).exists()
+    assert result("steer repe TUNED PROBE --control remove --layer 4")["steering"]["parts"][0]["kind"] == "ablate"
+    assert len(result("steer sweep TUNED PROBE --layer 2-4 --strength 1 --strength -1")["cells"]) == 6
+    compared = result("compare TUNED PROBE --methods ablation,patch --out c")
+    assert [trial["label"] for trial in compared["trials"]] == ["ablation"] and "pretrained" in compared["skipped"][
+        "patch"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("steer caa BASE", "Give --probe"),
+        ("steer caa BASE PROBE --proportional", "caa has no option proportional"),
+        ("steer dso BASE PROBE --layer 2", "dso has no option layer"),
+        ("steer sae BASE PROBE", "needs an autoencoder"),
+        ("steer ablation BASE PROBE --gguf", "only adds vectors"),
+        ("steer caa BASE PROBE --away", "cannot be reversed"),
+        ("steer caa BASE PROBE --budget -1", "above 0"),
+        ("steer check BASE absent PROBE", "no file absent"),
+        ("compare BASE PROBE --methods magic", "not magic"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause(run, line, cause):
+    status, out, error = run(line)
+    assert (status, out) == (2, "") and cause in error and "Traceback" not in error
+
+
+def test_steering_leaves_the_callers_model_as_it_was(toy_pair, toy_probe):
+    ids = torch.tensor([[0, 5, 9]])
+    before = toy_pair.finetuned.logits(ids)
+    steering.dso(toy_pair.finetuned, toy_probe, steps=3)
+    assert torch.equal(toy_pair.finetuned.logits(ids), before)
