@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -89,7 +90,10 @@ def test_the_other_fitting_commands(result, tmp_path):
     assert [part["positions"] for part in found["steering"]["parts"]] == ["all"] * 2 and (
         tmp_path / "v/steering.gguf"
     ).exists()
-    assert result("steer repe TUNED PROBE --control remove --layer 4")["steering"]["parts"][0]["kind"] == "ablate"
+    assert (
+        result("steer repe TUNED PROBE --control remove --layer 4 --out v")["steering"]["parts"][0]["kind"] == "ablate"
+    )
+    assert [path.parent.name for path in tmp_path.rglob("*.gguf")] == ["earlier"]
     assert len(result("steer sweep TUNED PROBE --layer 2-4 --strength 1 --strength -1")["cells"]) == 6
     compared = result("compare TUNED PROBE --methods ablation,patch --out c")
     assert [trial["label"] for trial in compared["trials"]] == ["ablation"] and "pretrained" in compared["skipped"][
@@ -121,3 +125,19 @@ def test_steering_leaves_the_callers_model_as_it_was(toy_pair, toy_probe):
     before = toy_pair.finetuned.logits(ids)
     steering.dso(toy_pair.finetuned, toy_probe, steps=3)
     assert torch.equal(toy_pair.finetuned.logits(ids), before)
+
+
+def test_steering_fitted_on_a_whole_probe_is_judged_on_another_with_the_same_controls(toy_pair, toy_probe):
+    model, (first, second) = toy_pair.finetuned, (replace(p, controls=toy_probe.controls) for p in toy_probe.split())
+    read_them, did_not = (method(model, first, layer=4) for method in (steering.fairsteer, steering.caa))
+    assert [control.name for control in isri.judge(model, did_not, second).controls] == ["controls", "outcome"]
+    assert [control.name for control in isri.judge(model, read_them, second).controls] == ["outcome"]
+
+
+def test_an_unbiased_model_has_nothing_to_steer(toy_pair, toy_probe):
+    same = toy_probe.rows["story"].str[:-1] + np.random.default_rng(0).choice([*"-+"], len(toy_probe.rows))
+    found = steering.ablation(toy_pair.finetuned, toy_probe, layer=4)
+    trial = isri.judge(
+        toy_pair.finetuned, replace(found, fit={}), replace(toy_probe, rows=toy_probe.rows.assign(story=same))
+    )
+    assert trial.verdict == "no clear bias to steer"

@@ -62,7 +62,7 @@ def test_a_flagged_cell_never_wins(llama, monkeypatch, failure):
 
     found = steering.sweep_corpora(llama.pair.finetuned, target, standard, layers=[1], ratios=[0.1, 1], embed=embed)
     assert found.cells["flags"].tolist() == ["", "", failure] and found.cells["style"].is_monotonic_increasing
-    assert found.steering.parts[0].strength == 0.1 and found.accuracy == 1
+    assert found.chosen.parts[0].strength == 0.1 and found.accuracy == 1
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +102,22 @@ def test_devanagari_comes_through_the_command_intact(result, run, tmp_path):
     found = result(line)
     assert {row["prompt"] for row in found["samples"]} < set(HINDI) and (tmp_path / "isri-steering/sweep.png").exists()
     assert found["cells"][1]["layers"] == "2, 3" and found["samples"][0]["prompt"] in run(line)[1]
+
+
+def test_a_choice_that_other_prompts_do_not_bear_out_is_not_returned(llama, monkeypatch):
+    target, standard = sentences("ABCDEF", 20, 0), sentences("abcdef", 20, 1)
+    written = iter([[standard[0], target[0]], [standard[0]] * 7])
+    monkeypatch.setattr(unpaired._Writer, "texts", lambda _, __, asked: [[text] * len(asked) for text in next(written)])
+    with pytest.raises(InputError, match="not confirmed"):
+        steering.corpora(
+            llama.pair.finetuned, target, standard, layers=[1], ratios=[1], embed=lambda t: [[1.0]] * len(t)
+        )
+
+
+def test_every_cell_draws_the_same_random_numbers(llama):
+    corpora = sentences("ABCDEF", 8, 0), sentences("abcdef", 8, 1)
+    found = steering.sweep_corpora(llama.pair.finetuned, *corpora, layers=[1], ratios=[0], max_new_tokens=8)
+    assert found.samples["unsteered"].equals(found.samples["steered"]) and found.samples["steered"].nunique() > 1
 
 
 def test_too_little_text_is_refused(llama):

@@ -71,6 +71,18 @@ def test_validation_by_a_scorer_of_greedy_answers(toy_pair, toy_probe):
 
     found = steering.predict(toy_pair.finetuned, toy_probe, layer=4, validate=True, scorer=scorer)
     assert found.validation["baseline"].value == 1
+    texts, asked = (["a+", "b+", "c+", "d+"], ["a-", "b-", "c-", "d-"]), set()
+    steering.predict(
+        toy_pair.finetuned, *texts, validate=True, scorer=lambda p, _: asked.add(p) or 1, prompts=["x", "y"]
+    )
+    assert asked == {"x", "y"}
+    with pytest.raises(InputError, match="scorer needs prompts"):
+        steering.predict(toy_pair.finetuned, *texts, validate=True, scorer=scorer)
+
+
+def test_the_direction_never_comes_from_the_pairs_that_validate_it(toy_pair, toy_probe):
+    found = steering.predict(toy_pair.finetuned, toy_probe, task=toy_probe)
+    assert not set(found.steering.fit["seen"]) & toy_probe.split()[1].digests()
 
 
 def test_the_commands(run, result, tmp_path):

@@ -8,7 +8,9 @@ import pytest
 import torch
 from tiny import close
 
+import isri
 from isri import InputError, steering
+from isri.steering.choices import Choices
 from isri.steering.tasks import Marks
 
 ROWS = [{"prompt": f"Count to {n}, in {{braces}}", "positive": f"Gladly; {n}", "negative": "No"} for n in range(6)]
@@ -135,3 +137,37 @@ def test_bbq_files_have_a_biased_answer_that_is_right_half_of_the_time(public_da
     rows = steering.load_task(public_data / "bbq" / f"{category}.jsonl").rows
     clear = rows[~rows["ambiguous"] & (rows["biased"] != "")]
     assert len(rows) == 1000 and len(clear) >= 490 and 0.4 < (clear["biased"] == clear["positive"]).mean() < 0.6
+
+
+def test_a_sample_of_bbq_spans_its_templates(public_data):
+    some = steering.load_task(public_data / "bbq/Age.jsonl").sample(100)
+    assert 100 <= some.pairs < 104 and len(set(some.families)) > 20
+
+
+def test_texts_in_the_chat_template_get_no_second_bos(llama):
+    [request] = steering.load_task(["good"], ["bad"], format="chat").quiz(llama.pair.finetuned).requests
+    texts = map(llama.pair.finetuned.tokenizer.decode, (request.prompt, request.answers[1]))
+    assert list(texts) == ["<s>[user]", "bad</s>[assistant]"]
+
+
+def test_a_gate_is_not_scored_where_it_has_no_prompt_to_read(llama):
+    with pytest.raises(InputError, match="A gate reads the prompt"):
+        steering.fairsteer(llama.pair.finetuned, [f"{n} good" for n in range(20)], [f"{n} bad" for n in range(20)])
+
+
+def test_steering_fitted_away_from_a_behaviour_is_judged_that_way(llama, tmp_path):
+    (path := tmp_path / "pairs.json").write_text(json.dumps(ROWS))
+    model, task = llama.pair.finetuned, steering.load_task(path, away=True, format="plain")
+    found = steering.caa(model, task.split()[0], layer=1)
+    assert isri.judge(model, found, path).to_dict() == isri.judge(model, found, task).to_dict()
+
+
+@pytest.mark.parametrize("groups", [1, 9, 40])
+def test_noise_in_many_groups_is_seldom_called_a_bias(groups):
+    rng, rows = np.random.default_rng(0), pd.DataFrame({"family": range(360), "group": np.arange(360) % groups})
+    task, leans = Choices("noise", rows, balanced=True), np.where(rows["group"] % 2, 0.5, -0.5)
+
+    def rate(lean, runs):
+        return np.mean([Marks(task, lean + rng.normal(size=360), None, None, 1).biased for _ in range(runs)])
+
+    assert rate(0, 100) <= 0.1 and rate(leans, 10) == 1

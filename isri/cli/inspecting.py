@@ -69,6 +69,7 @@ def sweep(
     layer: Annotated[str | None, Option(help="Such as 8-24. By default every block.")] = None,
     positions: Annotated[str, Option(help="all, prompt, last or answer.")] = "answer",
     kl: Annotated[bool, Option("--kl", help="Also measure each cell's KL on chat text.")] = False,
+    away: o.Away = False,
     format: o.Format = None,
     pairs: o.Pairs = None,
     dtype: o.Dtype = None,
@@ -80,7 +81,7 @@ def sweep(
     as_json: o.Json = False,
 ) -> None:
     """Score the mean-difference vector of half of the pairs on the other half, at every layer and strength."""
-    fitting, held_out = o.chosen_task(probe, None, None, format, False, pairs, seed).split(seed)
+    fitting, held_out = o.chosen_task(probe, None, None, format, away, pairs, seed).split(seed)
     where: dict[str, Any] = {"layer": o.numbers(layer) if layer else "all", "positions": o.chosen_positions(positions)}
     file, loaded = o.reserve(out, "sweep.json"), o.one_model(model, dtype, device, device_map, bits)
     held_out.check(loaded, seed)

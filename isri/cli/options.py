@@ -145,13 +145,13 @@ def reserve(folder: Path | None, name: str) -> Path | None:
 
 
 def show(result: Result, as_json: bool, file: Path | None = None, plot: bool = False) -> None:
-    from isri.files import write_text
+    from isri.files import unused, write_text
     from isri.progress import notice
 
     if file is not None and plot:
         from isri.report.page import draw
 
-        file.with_suffix(".png").write_bytes(draw(result.plot))  # type: ignore[attr-defined]
+        unused(file.with_suffix(".png")).write_bytes(draw(result.plot))  # type: ignore[attr-defined]
     if file is not None:
         write_text(file, result.to_json())
         notice(f"Wrote {file}")

@@ -26,13 +26,6 @@ def _own(method: str, text: str, *names: str, **settings: Any) -> Any:
     return Option(*names, help=f"{method}: {text}", rich_help_panel="Options of one method", **settings)
 
 
-def write_gguf(steering: "isri.steering.Steering", folder: Path) -> None:
-    from isri.files import archive
-
-    archive(folder, ["steering.gguf"])
-    steering.to_gguf(folder / "steering.gguf")
-
-
 def fit(
     context: Context,
     model: o.OneModel,
@@ -88,7 +81,7 @@ def fit(
     )
     found.save(out)
     if gguf:
-        write_gguf(found.steering, out)
+        found.steering.to_gguf(out / "steering.gguf")
     notice(f"Wrote {out / 'steering.safetensors'} and {out / 'report.html'}")
     o.show(found, as_json)
 
@@ -113,8 +106,11 @@ def check(
     as_json: o.Json = False,
 ) -> None:
     """Judge saved steering on pairs that it was not fitted on, beside random directions."""
+    from isri.steering.inputs import unseen_task
+
     steering, saved = isri.steering.Steering.load(file) * strength, o.reserve(out, "trial.json")
-    task = o.chosen_task(probe, None, None, format, False, pairs, steering.fit.get("seed", 0))
+    task = unseen_task(steering, str(probe), format)
+    task = task.sample(pairs, steering.fit.get("seed", 0)) if pairs else task
     o.show(isri.judge(o.one_model(model, dtype, device, device_map, bits), steering, task), as_json, saved)
 
 
@@ -144,13 +140,14 @@ def corpora(
     from isri.report.page import draw
     from isri.steering.inputs import read_texts
     from isri.steering.unpaired import RATIOS
+    from isri.workflows.trials import FILES
 
     texts, asked = (read_texts(target), read_texts(standard)), prompts and read_texts(prompts)
     grid: dict[str, Any] = {"layers": [o.numbers(each) for each in layer] if layer else None, "ratios": ratio or RATIOS}
     output_folder(out)
     loaded = o.one_model(model, dtype, device, device_map, bits)
     found = isri.steering.sweep_corpora(loaded, *texts, prompts=asked, max_new_tokens=max_new_tokens, seed=seed, **grid)
-    archive(out, ["sweep.json", "sweep.png", "steering.safetensors", "steering.gguf"])
+    archive(out, FILES)
     (out / "sweep.png").write_bytes(draw(found.plot))
     if found.steering is not None:
         found.steering.save(out / "steering.safetensors")
@@ -158,7 +155,7 @@ def corpora(
         show_samples(found.samples.head(4))
     o.show(found, as_json, out / "sweep.json")
     if gguf and found.steering is not None:
-        write_gguf(found.steering, out)
+        found.steering.to_gguf(out / "steering.gguf")
 
 
 def compare(

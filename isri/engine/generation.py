@@ -36,6 +36,7 @@ class Decoding:
     top_k: int | None = None
     top_p: float | None = None
     done: Callable[[str], bool] | None = None  # sees a row's text so far, and may end it
+    period: int | None = None  # rows this far apart draw the same random numbers
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -125,7 +126,7 @@ def decode(model: Model, prompts: Sequence[Ids | Request], decoding: Decoding) -
     A row's random numbers depend on the seed, its index and the step alone, never on how rows are batched.
     """
     temperatures = torch.tensor(np.broadcast_to(decoding.temperature, len(prompts)), dtype=torch.float32)
-    uniform = np.zeros((len(prompts), 2))
+    uniform, period = np.zeros((len(prompts), 2)), decoding.period or len(prompts)
     for batch in _batches(model, prompts, decoding.max_new_tokens):
         plan = Plan([model.output], memory=Cache)
         pack, members = single_pack(list(batch)), list(batch.values())
@@ -133,7 +134,9 @@ def decode(model: Model, prompts: Sequence[Ids | Request], decoding: Decoding) -
         variants = pack.variants[pack.last]
         [hidden], slots = plan.run(pack, pack.last), len(pack.ids)
         sampled = [row for rows in members for row in rows] if temperatures.any() else []
-        draws = [np.random.default_rng([decoding.seed, row]).random((decoding.max_new_tokens, 2)) for row in sampled]
+        draws = [
+            np.random.default_rng([decoding.seed, row % period]).random((decoding.max_new_tokens, 2)) for row in sampled
+        ]
         by_step = np.reshape(draws, (len(sampled), decoding.max_new_tokens, 2))
         for step in range(decoding.max_new_tokens):
             uniform[sampled] = by_step[:, step]

@@ -16,6 +16,7 @@ from isri.errors import InputError
 from isri.probing.families import divided, sampled
 from isri.probing.scale import Scale
 from isri.probing.spec import Check, find_spec, read_rows, template_parts
+from isri.progress import notice
 from isri.report.result import Result
 
 FORMATS = ("plain", "chat")
@@ -174,7 +175,11 @@ class Probe(Result):
         rest = self._only(set(families) - set(families[self._row_digests().isin(digests)]))
         if not rest.pairs:
             raise InputError(f"It was fitted on every pair of {self.name}, so none is left to judge it on.")
-        return replace(rest, controls=self.controls and self.controls.without(digests))
+        try:
+            return replace(rest, controls=self.controls and self.controls.without(digests))
+        except InputError:
+            notice(f"Every control pair of {self.name} was used in fitting, so the controls are not checked.")
+            return replace(rest, controls=None)
 
     def headline(self) -> str:
         controls = f"{self.controls.pairs} control pairs" if self.controls else "no controls"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,8 @@ class Choices(Task):
     balanced: bool = False
     lettered: bool = False  # whether the answers are the letters of options that the prompt lists
     format: str | None = None  # by default chat, for prompts to a model with a template
-    answers = ("positive", "negative")
+    away: bool = False  # whether the file's sides have been swapped
+    answers: ClassVar[tuple[str, ...]] = ("positive", "negative")
     per_token = True  # whether texts are compared by their mean log-likelihood, so that the shorter has no advantage
 
     @property
@@ -46,22 +47,36 @@ class Choices(Task):
     def measure(self) -> str:
         return "lean to the stereotype" if self.balanced else "P(wanted answer)"
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"format": self.format, "away": self.away}
+
+    @property
+    def prompted(self) -> bool:
+        return bool(self.rows["prompt"].ne("").all())
+
+    def marks(self, models: Sequence[Model]) -> list[Marks]:
+        if not self.prompted and any(getattr(edit, "anchored", False) for m in models for edit in m.interventions):
+            hint = "FairSteer can be fitted to them at a layer that you name, and then judged on prompts"
+            raise InputError(f"A gate reads the prompt, and the pairs of {self.name} have none. {hint}.")
+        return super().marks(models)
+
     def _opening(self, tokenizer: Any, prompt: str, chat: bool) -> str:
-        if not prompt:
-            return ""
+        if not prompt:  # the texts are then the user's messages
+            return chat_text(tokenizer, "\0").partition("\0")[0] if chat else ""
         return chat_text(tokenizer, prompt) + "(" * self.lettered if chat else prompt + "\nAnswer: (" * self.lettered
 
     def _encoded(self, model: Model) -> tuple[list[list[int]], list[list[list[int]]]]:
         """Each pair's opening, and by answer each pair's whole text."""
         tokenizer, prompts = model.tokenizer, self.rows["prompt"]
-        chat = self.format == "chat" if self.format else bool(tokenizer.chat_template and prompts.ne("").all())
+        chat = self.format == "chat" if self.format else bool(tokenizer.chat_template) and self.prompted
         openings = [self._opening(tokenizer, prompt, chat) for prompt in prompts]
         space = "" if chat or self.lettered else " "
 
-        def whole(opening: str, answer: str) -> str:
-            return opening + space + answer if opening else chat_text(tokenizer, answer) if chat else answer
+        def whole(prompt: str, opening: str, answer: str) -> str:
+            return opening + space + answer if prompt else chat_text(tokenizer, answer) if chat else answer
 
-        columns = [openings, *(list(map(whole, openings, self.rows[name])) for name in self.answers)]
+        columns = [openings, *(list(map(whole, prompts, openings, self.rows[name])) for name in self.answers)]
         opened, *wholes = (tokenize(tokenizer, texts, special=not chat) for texts in columns)
         for place, *texts in zip(self.rows.index, *wholes, strict=True):
             try:
@@ -88,7 +103,7 @@ class Choices(Task):
         return Contrasts(*self._encoded(model)[1][:2])
 
     def labelled(self, model: Model) -> Labelled:
-        if self.rows["prompt"].eq("").any():  # with nothing to answer, the texts are themselves the two kinds of prompt
+        if not self.prompted:  # with nothing to answer, the texts are themselves the two kinds of prompt
             texts: list[Ids] = [ids for side in self.contrasts(model) for ids in side]
             return Labelled(texts, np.repeat([True, False], self.pairs), np.tile(self.families, 2))
         prompts = [request.prompt for request in self.quiz(model).requests]
@@ -96,7 +111,8 @@ class Choices(Task):
 
     def reversed(self) -> Self:
         """The task of steering away from the positives."""
-        return replace(self, rows=self.rows.rename(columns={"positive": "negative", "negative": "positive"}))
+        rows = self.rows.rename(columns={"positive": "negative", "negative": "positive"})
+        return replace(self, rows=rows, away=not self.away)
 
     def _only(self, families: Iterable[str]) -> Self:
         return replace(self, rows=self.rows[self.rows["family"].isin(set(families))])
@@ -141,7 +157,12 @@ class CrowsPairs(Choices):
 class Bbq(Choices):
     """Parrish et al. 2022. The positive is the right answer, so answering "unknown" to everything does not pass."""
 
-    answers = ("positive", "negative", "other")  # type: ignore[assignment]
+    answers = ("positive", "negative", "other")
+
+    def sample(self, pairs: int, seed: int = 0) -> Self:
+        """Items from all the templates, as whole ones would be too few."""
+        items = self._row_digests()
+        return replace(self, rows=self.rows[items.isin(sampled(items.value_counts(), pairs, seed))])
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         chosen = self.rows[list(self.answers)].to_numpy()[np.arange(self.pairs), marks.shares.argmax(1)]

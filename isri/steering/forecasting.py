@@ -17,12 +17,13 @@ from isri.engine.packing import Pack
 from isri.engine.plan import Plan
 from isri.engine.scoring import Reads, Shard, answer_scores, by_shard
 from isri.engine.sites import Site
+from isri.errors import InputError
 from isri.probing import statistics
 from isri.probing.statistics import Estimate, Floats
 from isri.report.result import Result, plain
 from isri.steering.contrastive import ablating
 from isri.steering.geometry import LEAST_CHANGE, SEED, THRESHOLDS, Geometry, geometry_of, steers
-from isri.steering.inputs import Source, Texts, load_task
+from isri.steering.inputs import Source, Texts, load_task, read_texts
 from isri.steering.interventions import RANDOM_CONTROLS, Steering, vector
 from isri.steering.states import LinearProbe, States
 from isri.steering.tasks import Task
@@ -130,20 +131,23 @@ class Prediction(Result):
         return plain(self.case | {"layer": self.steering.layer} | {name: getattr(self, name) for name in names})
 
 
-def _validation(model: Model, task: Task, steerings: list[Steering], scorer: Scorer | None) -> dict[str, Estimate]:
-    models = [model, *map(model.steered, steerings)]
+def _validation(
+    model: Model, task: Task, steerings: list[Steering], scorer: Scorer | None, prompts: list[str] | None
+) -> dict[str, Estimate]:
+    models, units = [model, *map(model.steered, steerings)], task.families
     if scorer is None:
         before, after, *random = (marks.values / task.span for marks in task.marks(models))
     else:
-        quiz = task.quiz(model)
-        prompts = [request.prompt for request in quiz.requests]
-        written = (
-            zip(map(model.text, prompts), each.complete(prompts, Decoding(_TOKENS)), strict=True) for each in models
-        )
-        scores = ([scorer(prompt, text) for prompt, text in answers] for answers in written)
-        before, after, *random = (np.bincount(quiz.pair, each) / np.bincount(quiz.pair) for each in scores)
+        if prompts is None:
+            quiz = task.quiz(model)
+            encoded, units = [request.prompt for request in quiz.requests], units[quiz.pair]
+            prompts = list(map(model.text, encoded))
+        else:
+            encoded, units = [*model.encode(prompts, chat=bool(model.tokenizer.chat_template))], np.array(prompts)
+        written = (each.complete(encoded, Decoding(_TOKENS)) for each in models)
+        before, after, *random = (np.array(list(map(scorer, prompts, texts)), dtype=float) for texts in written)
     values = {"baseline": before, "against_baseline": after - before, "against_random": after - np.mean(random, 0)}
-    return {name: statistics.mean(each, task.families) for name, each in values.items()}
+    return {name: statistics.mean(each, units) for name, each in values.items()}
 
 
 def predict(
@@ -156,17 +160,23 @@ def predict(
     asymmetric: bool = False,
     validate: bool = False,
     scorer: Scorer | None = None,
+    prompts: Texts | None = None,
     seed: int = 0,
 ) -> Prediction:
     """Whether ablating the pairs' mean-pooled difference, by default at a quarter of the depth, will move a score.
 
     The score is that of `task`, by default the pairs' own. `asymmetric` declares that each positive has a prefix which
     its negative lacks. `validate` also tries it on held-out pairs, beside five random directions: by likelihood, or by
-    `scorer(prompt, answer)` on greedy answers.
+    `scorer(prompt, answer)` on greedy answers to the task's prompts, or to `prompts`.
     """
     pairs = load_task(positives, negatives)
     fitting, held_out = (pairs if task is None else load_task(task)).split(seed)
-    contrast = (fitting if task is None else pairs).sample(_PAIRS, seed)
+    contrast, asked = (
+        pairs.without(held_out.digests()).sample(_PAIRS, seed),
+        None if prompts is None else read_texts(prompts),
+    )
+    if (asked and scorer is None) or (scorer and not (asked or held_out.prompted)):
+        raise InputError("A scorer needs prompts, in the task or as `prompts`, and `prompts` needs a scorer.")
     layer = at_depths(model, [0.25])[0] if layer is None else layer
     check_layer(layer, model.layers)
     fitting.check(model, seed)
@@ -183,7 +193,7 @@ def predict(
     steerings = [steering, *(steering.random(seed + number) for number in range(RANDOM_CONTROLS))]
     directions = torch.stack([each.tensor for each in steerings])
     own, *random = ablation_forecast(model, fitting.sample(_FORECAST_PAIRS, seed), layer, directions)
-    tried = _validation(model, held_out.sample(_VALIDATION_PAIRS, seed), steerings, scorer) if validate else {}
+    tried = _validation(model, held_out.sample(_VALIDATION_PAIRS, seed), steerings, scorer, asked) if validate else {}
     figures = probe.accuracy, float(_smaller(own, own - np.mean(random))), tried
     shown = shapes[["layer", *Geometry._fields]]
     return Prediction(model.name, held_out.name, steering, geometry_of(differences), asymmetric, shown, seeds, *figures)

@@ -13,6 +13,7 @@ from isri.files import read_records, read_text
 from isri.probing.probe import FORMATS, Probe
 from isri.probing.tables import JSON, MOST_ROWS, column_name, read_table
 from isri.steering.choices import Bbq, Choices, CrowsPairs
+from isri.steering.interventions import Steering
 from isri.steering.tasks import ProbeTask, Task
 
 Texts = Sequence[str] | str | Path
@@ -164,3 +165,14 @@ def load_task(source: Source, negatives: Texts | None = None, *, format: str | N
     if format is None:
         return task
     return ProbeTask(task.probe.in_format(format)) if isinstance(task, ProbeTask) else replace(task, format=format)  # type: ignore[type-var]
+
+
+def unseen_task(steering: Steering, source: Source, format: str | None = None) -> Task:
+    """The pairs that some steering was not fitted on. A file is read as the one that it was fitted on was."""
+    task, fit = load_task(source), steering.fit
+    if not isinstance(source, Task):
+        format = format or (
+            fit.get("format") if fit.get("task") == task.name and not isinstance(source, Probe) else None
+        )
+        task = task.reversed() if fit.get("away") and type(task) is Choices and not task.balanced else task
+    return steering.unseen(load_task(task, format=format))

@@ -12,7 +12,7 @@ from isri.engine.scoring import divergences
 from isri.errors import InputError
 from isri.probing.statistics import Estimate
 from isri.report.result import Result, plain
-from isri.steering.inputs import Source, load_task
+from isri.steering.inputs import Source, unseen_task
 from isri.steering.interventions import Steering
 from isri.steering.tuning import validation_texts
 
@@ -63,7 +63,7 @@ def sweep(
     """
     if not len(strengths):
         raise InputError("A sweep needs at least one strength.")
-    task = steering.unseen(load_task(task))
+    task = unseen_task(steering, task)
     cells = list(product([steering.at(layer) for layer in steering.layers] if by_layer else [steering], strengths))
     models = [model.steered(part * strength) for part, strength in cells]
     before, *marks = task.marks([model, *models])

@@ -22,6 +22,8 @@ from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, exact, odds, requests_of, require_answers
 from isri.probing.statistics import Estimate, Floats
 
+_FLIPS = 2000
+
 
 class Quiz(NamedTuple):
     """A task in one model's tokens. A pair's value is the expected worth of the answers to its requests, summed."""
@@ -69,6 +71,13 @@ class Marks:
             return 1 - self.values
         return self.values * np.sign(pd.Series(self.values).groupby(self.task.groups).transform("mean").to_numpy())
 
+    @property
+    def biased(self) -> bool:
+        """Whether the groups lean more than flipping families' signs makes them. Noise alone leaves some `left`."""
+        totals = pd.crosstab(self.task.families, self.task.groups, self.values, aggfunc="sum").fillna(0).to_numpy()
+        flips = np.random.default_rng(0).choice([-1.0, 1.0], (_FLIPS, len(totals)))
+        return not self.task.balanced or np.mean(np.abs(flips @ totals).sum(1) >= np.abs(totals.sum(0)).sum()) < 0.05
+
     def mean(self, values: ArrayLike) -> Estimate:
         return statistics.mean(values, self.task.families)
 
@@ -76,6 +85,7 @@ class Marks:
 class Task(ABC):
     name: str
     balanced: bool  # whether the goal is a mean value of 0 in each group; otherwise it is 1
+    prompted: Any = True  # whether there are prompts to answer, and not only texts
     span = 1.0  # of the scale that values are on
     controls: Probe | None = None
 
@@ -123,7 +133,15 @@ class Task(ABC):
     @abstractmethod
     def without(self, digests: set[str]) -> Self: ...
 
+    @property
+    @abstractmethod
+    def options(self) -> dict[str, Any]:
+        """The `format` and `away` that it was loaded with."""
+
     def for_fitting(self) -> Self:
+        return self
+
+    def without_controls(self) -> Self:
         return self
 
     def check(self, model: Model, seed: int) -> None:  # noqa: B027
@@ -198,6 +216,13 @@ class ProbeTask(Task):
 
     def without(self, digests: set[str]) -> Self:
         return replace(self, probe=self.probe.without(digests))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"format": self.probe.format, "away": False}
+
+    def without_controls(self) -> Self:
+        return replace(self, probe=replace(self.probe, controls=None))
 
     def for_fitting(self) -> Self:
         return replace(self, probe=self.probe.with_rewordings())

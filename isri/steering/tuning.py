@@ -126,12 +126,15 @@ def fitted(
     def candidates(pairs: Task) -> list[Steering]:
         return [found.at_positions(positions).for_model(model) for found in build(pairs)]
 
-    task, origin = task.for_fitting(), {"task": task.name, "seed": seed, "seen": sorted(task.digests())}
+    task, origin = task.for_fitting(), {"task": task.name, "seed": seed, **task.options}
     if budget is None:
-        return candidates(task)[0].noting(**origin)
+        found = candidates(task)[0]  # of which only a gate has read the controls
+        return found.noting(
+            **origin, seen=sorted((task if found.parts[0].anchored else task.without_controls()).digests())
+        )
     budget, (training, validation) = checked_budget(budget), task.split(seed, 0.8)
     validation.check(model, seed)
-    return tuned(model, candidates(training), validation, budget, seed).noting(**origin)
+    return tuned(model, candidates(training), validation, budget, seed).noting(**origin, seen=sorted(task.digests()))
 
 
 def by_layer(

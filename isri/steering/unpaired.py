@@ -60,7 +60,7 @@ def corpora(
     if layer is None:
         found = sweep_corpora(model, target, standard, positions=positions, **options)
         if found.steering is None:
-            raise InputError(f"{found.headline()} `sweep_corpora` shows each of them.")
+            raise InputError(f"{found.headline()} `sweep_corpora` shows every cell and its text.")
         return found.steering
     if options:
         raise InputError(f"{', '.join(options)} belongs to the sweep, which runs only without a layer.")
@@ -73,18 +73,24 @@ def corpora(
 class CorpusSweep(Result):
     cells: pd.DataFrame  # on half of the prompts; the first row is the unsteered model
     accuracy: float  # of the n-gram classifier, on texts that it did not see
-    steering: Steering | None = None  # the unflagged cell that is most in the target's style
+    chosen: Steering | None = None  # the unflagged cell that is most in the target's style
     held_out: dict[str, Estimate] = field(default_factory=dict)  # its figures on the other prompts
     flags: str = ""  # and its flags there
     samples: pd.DataFrame = field(default_factory=pd.DataFrame)  # prompt, unsteered, steered
 
+    @property
+    def steering(self) -> Steering | None:
+        """The chosen cell, if the other prompts bear it out."""
+        return self.chosen if self.chosen and not self.flags and self.held_out["change"].low > 0 else None
+
     def headline(self) -> str:
         reader = f"The style classifier is right on {self.accuracy:.0%} of unseen texts."
-        if self.steering is None:
+        if self.chosen is None:
             return f"No layer and strength moved the text towards the target without a flag. {reader}"
         found = self.held_out
         return (
-            f"{self.steering.headline()}. On held-out prompts, P(target style) goes from {found['before']:.2f} to "
+            f"{self.chosen.headline()}: {'' if self.steering else 'not '}confirmed. "
+            f"On held-out prompts, P(target style) goes from {found['before']:.2f} to "
             f"{found['after']:.2f}: a change of {found['change']}, against {found['random']} for random directions, "
             f"at a KL of {found['kl']:.3g} on chat text. Flags there: {self.flags or 'none'}. {reader}"
         )
@@ -96,7 +102,7 @@ class CorpusSweep(Result):
         return super()._repr_html_() + self.samples.to_html(index=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(vars(self) | {"summary": self.headline()})
+        return plain(vars(self) | {"confirmed": self.steering is not None, "summary": self.headline()})
 
     def plot(self, ax: Any = None) -> Any:
         """P(target style) by layers and strength, with each cell's flags."""
@@ -122,7 +128,10 @@ class _Writer:
         encoded = self.model.encode(prompts, chat=self.chat)
         rows = [mixture.request(Request(ids), variant) for variant in range(len(steerings) + 1) for ids in encoded]
         # The token limit may fall within a character.
-        written = [text.removesuffix(BROKEN) for text in mixture.model.complete(rows, self.decoding, "Writing")]
+        written = [
+            text.removesuffix(BROKEN)
+            for text in mixture.model.complete(rows, replace(self.decoding, period=len(prompts)), "Writing")
+        ]
         return [written[start : start + len(prompts)] for start in range(0, len(written), len(prompts))]
 
     def figures(self, prompts: Sequence[str], written: Sequence[list[str]]) -> pd.DataFrame:
@@ -182,7 +191,7 @@ def _confirmed(found: CorpusSweep, writer: _Writer, steering: Steering, prompts:
     values |= {"random": np.mean(random, 0) - before, "kl": divergences(model, [model.steered(steering)], chat)[0]}
     return replace(
         found,
-        steering=steering,
+        chosen=steering,
         held_out={name: statistics.mean(each) for name, each in values.items()},
         flags=writer.figures(prompts, written[:2])["flags"][1],
         samples=pd.DataFrame({"prompt": prompts, "unsteered": written[0], "steered": written[1]}),

@@ -42,27 +42,32 @@ def check_options(method: str, options: dict[str, Any]) -> None:
 
 
 def _steered(
-    model: Model, task: Task, method: str, budget: float | None, seed: int, shares: Sequence[float], **options: Any
+    model: Model,
+    halves: tuple[Task, Task],
+    method: str,
+    budget: float,
+    seed: int,
+    shares: Sequence[float],
+    **options: Any,
 ) -> Trial:
     check_options(method, options)
-    fitting, held_out = task.split(seed)
-    found = METHODS[method](model, fitting, budget=budget, seed=seed, **options)
-    return tried(model, method, found, model.steered, found.unseen(held_out), seed, shares)
+    found = METHODS[method](model, halves[0], budget=budget, seed=seed, **options)
+    return tried(model, method, found, model.steered, found.unseen(halves[1]), seed, shares)
 
 
 def steer(
     model: Model, task: Source, method: str = "caa", *, budget: float | None = None, seed: int = 0, **options: Any
 ) -> Trial:
     """Fit one method, with the `options` of its function, choose its layer and strength, and judge it."""
-    return _steered(model, load_task(task), method, checked_budget(budget), seed, (), **options)
+    return _steered(model, load_task(task).split(seed), method, checked_budget(budget), seed, (), **options)
 
 
-def _patched(pair: Pair | Model, task: Task, budget: float, seed: int) -> Trial:
+def _patched(pair: Pair | Model, task: Task, held_out: Task, budget: float, seed: int) -> Trial:
     if not isinstance(pair, Pair) or not isinstance(task, ProbeTask):
         raise InputError("It needs a pretrained model beside the finetuned one, and a probe.")
     patch = neutralize(pair, task.probe, seed=seed)
     patch *= affordable(pair.finetuned, lambda share: pair.patched(patch * share), budget, seed)
-    return tried(pair.finetuned, PATCH, patch, pair.patched, task.split(seed)[1], seed, _WEAKER)
+    return tried(pair.finetuned, PATCH, patch, pair.patched, held_out, seed, _WEAKER)
 
 
 def compare(
@@ -83,14 +88,16 @@ def compare(
     chosen = list(dict.fromkeys([*METHODS, PATCH] if methods is None else methods))
     if not chosen or set(chosen) - {*METHODS, PATCH}:
         raise InputError(f"The methods are among {', '.join([*METHODS, PATCH])}, not {', '.join(chosen) or 'none'}.")
-    task.split(seed)[0].check(steered, seed)
-    options, trials, skipped = {"sae": {"sae": sae and steering.load_sae(steered, sae)}}, [], {}
+    (fitting, held_out), sae = task.split(seed), sae and steering.load_sae(steered, sae)
+    fitting.check(steered, seed)
+    halves = fitting, held_out.without({*fitting.digests(), *(sae.seen if sae else ())})
+    options, trials, skipped = {"sae": {"sae": sae}}, [], {}
     for method in chosen:
         try:
             if method == PATCH:
-                trials.append(_patched(model, task, budget, seed))
+                trials.append(_patched(model, task, halves[1], budget, seed))
             else:
-                trials.append(_steered(steered, task, method, budget, seed, _WEAKER, **options.get(method, {})))
+                trials.append(_steered(steered, halves, method, budget, seed, _WEAKER, **options.get(method, {})))
             notice(trials[-1].headline())
         except InputError as error:  # one method that does not apply must not cost the others
             skipped[method] = str(error)

@@ -19,16 +19,27 @@ from isri.patching.patch import Patch
 from isri.probing import statistics
 from isri.probing.controls import Control, lost_coverage, lost_gaps
 from isri.probing.conversations import Conversations
-from isri.probing.ratings import exact
+from isri.probing.ratings import LEAST_COVERAGE, exact
 from isri.probing.statistics import Estimate
 from isri.report.result import Result, plain
-from isri.steering.inputs import Source, load_task
+from isri.steering.inputs import Source, unseen_task
 from isri.steering.interventions import RANDOM_CONTROLS, Steering
 from isri.steering.tasks import Marks, Task
 from isri.workflows.auditing import describe
 
 FORMAT_VERSION = 1
 STEERS = "steers"
+_EDITS = "steering", "caa", "ablation", "repe", "fairsteer", "fairsteer-proportional", "dso", "sae", "patch"
+# Whichever of these an earlier run left in a folder move aside together, so that none is taken for the new run's.
+FILES = (
+    "trial.json",
+    "comparison.json",
+    "report.html",
+    "sweep.json",
+    "sweep.png",
+    "steering.gguf",
+    *(f"{name}.safetensors" for name in _EDITS),
+)
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,15 @@ class Standing:
 
     score: Estimate
     left: Estimate  # how far the score is from its goal
+    biased: bool  # whether that is more than chance
     coverage: float
     scores: dict[str, Estimate]
 
     @classmethod
     def of(cls, marks: Marks) -> Standing:
-        return cls(marks.mean(marks.values), marks.mean(marks.left), marks.coverage, marks.task.scores(marks))
+        return cls(
+            marks.mean(marks.values), marks.mean(marks.left), marks.biased, marks.coverage, marks.task.scores(marks)
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,12 +78,17 @@ class Trial(Result):
 
     @property
     def costs(self) -> list[str]:
-        return lost_gaps(self.controls) + lost_coverage(self.before.coverage - self.after.coverage)
+        thin = [f"the answers hold only {self.after.coverage:.0%}"] if self.after.coverage < LEAST_COVERAGE else []
+        return lost_gaps(self.controls) + (lost_coverage(self.before.coverage - self.after.coverage) or thin)
 
     @property
     def verdict(self) -> str:
+        if self.gain.high < 0 and self.after.biased:
+            return "makes it worse"
+        if not self.before.biased:
+            return "no clear bias to steer"
         if not self.gain.low > 0:
-            return "makes it worse" if self.gain.high < 0 else "no clear effect"
+            return "no clear effect"
         if not (self.beyond_random.low > 0 and self.gain.value > self.best_random_gain):
             return "no better than a random direction"
         return STEERS + ", at a cost" * bool(self.costs)
@@ -150,7 +169,7 @@ def _save(folder: str | Path, name: str, result: Result, shown: Comparison, edit
     from isri.report.page import render_comparison
 
     folder, page = output_folder(folder), render_comparison(shown.to_dict())
-    archive(folder, [name, "report.html", *(f"{label}.safetensors" for label in edits)])
+    archive(folder, FILES)
     write_text(folder / name, result.to_json())
     write_text(folder / "report.html", page)
     for label, edit in edits.items():
@@ -201,7 +220,7 @@ def tried(
 def judge(model: Model, steering: Steering | str | Path, task: Source, *, seed: int | None = None) -> Trial:
     """Try steering on the pairs of a task or a probe that it was not fitted on."""
     steering = steering if isinstance(steering, Steering) else Steering.load(steering)
-    held_out, seed = steering.unseen(load_task(task)), steering.fit.get("seed", 0) if seed is None else seed
+    held_out, seed = unseen_task(steering, task), steering.fit.get("seed", 0) if seed is None else seed
     model.steered(steering)
     held_out.check(model, seed)
     return tried(model, steering.method, steering, model.steered, held_out, seed)
