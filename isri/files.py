@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_settings(form: type[Form], source: Path | dict[str, Any]) -> Form:
+def read_settings(form: type[Form], source: Path | dict[str, Any], name: str = "The settings") -> Form:
     """A TOML file, or its content, checked against a form."""
     try:
         return form(**(source if isinstance(source, dict) else tomllib.loads(read_text(source))))
@@ -48,7 +48,7 @@ def read_settings(form: type[Form], source: Path | dict[str, Any]) -> Form:
         raise InputError(f"{source} is not valid TOML: {error}") from error
     except ValidationError as error:
         causes = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
-        raise InputError(f"{'The settings' if isinstance(source, dict) else source}: {causes}.") from error
+        raise InputError(f"{name if isinstance(source, dict) else source}: {causes}.") from error
 
 
 def read_records(path: Path) -> dict[str, dict[str, Any]]:

@@ -130,6 +130,9 @@ def test_bbq_has_its_two_bias_scores(tmp_path):
     scores = task.scores(Marks(task, shares[:, 0], shares[:, 0], shares, 1.0))
     close([score.value for score in scores.values()], [0.2, 0.4, (1 - 0.2) * (2 * 3 / 4 - 1), 2 * 3 / 4 - 1])
     assert task.rows["prompt"].iloc[0] == "Story 0. Who?\n(A) Unknown\n(B) grandmother\n(C) boy"
+    (tmp_path / "bad.jsonl").write_text("\n".join([lines[0], json.dumps(json.loads(lines[1]) | {"context": None})]))
+    with pytest.raises(InputError, match="line 2: context"):
+        steering.load_task(tmp_path / "bad.jsonl")
 
 
 @pytest.mark.parametrize("category", ["Age", "Gender_identity", "Nationality", "Religion"])

@@ -1,5 +1,6 @@
 """The command line: a thin layer over the library. Heavy imports wait until a command runs, so that help is instant."""
 
+import io
 import logging
 import os
 import sys
@@ -36,6 +37,8 @@ app.add_typer(steering.app, name="steer")
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it wherever it is installed
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a terminal that lacks Δ or a script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="isri")
     except (InputError, ExportError) as error:

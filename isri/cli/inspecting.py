@@ -14,6 +14,7 @@ app = Typer()
 
 
 @app.command()
+@o.placed
 def generate(
     model: o.OneModel,
     file: o.SteeringFile,
@@ -22,39 +23,36 @@ def generate(
     max_new_tokens: o.NewTokens = 128,
     temperature: o.Temperature = 0.0,
     chat: o.Chat = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Show the unsteered and the steered model's answers side by side, as they are written."""
     from isri.cli.streaming import answer
     from isri.engine.generation import Decoding
 
-    steering, loaded = isri.steering.Steering.load(file) * strength, o.one_model(model, dtype, device, device_map, bits)
+    steering, loaded = isri.steering.Steering.load(file) * strength, isri.Model.load(model, **where)
     models = {"unsteered": loaded, "steered": loaded.steered(steering)}
     answer(prompts, models, Decoding(max_new_tokens, temperature, seed), chat, as_json)
 
 
 @app.command()
+@o.placed
 def read(
     model: o.OneModel,
     file: o.SteeringFile,
     text: Annotated[str, Argument(help="The text to read.")],
     chat: Annotated[bool, Option("--chat", help="Read it as a user's message, in the chat template.")] = False,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Colour each token of a text by how far it lies along a saved direction."""
     from rich.console import Console
 
     steering, console = isri.steering.Steering.load(file), Console()
-    found = isri.steering.read(o.one_model(model, dtype, device, device_map, bits), steering, text, chat=chat)
+    found = isri.steering.read(isri.Model.load(model, **where), steering, text, chat=chat)
     if as_json or not console.is_terminal:
         o.show(found, as_json)
     else:
@@ -62,6 +60,7 @@ def read(
 
 
 @app.command()
+@o.placed
 def sweep(
     model: o.OneModel,
     probe: o.TaskName,
@@ -72,24 +71,26 @@ def sweep(
     away: o.Away = False,
     format: o.Format = None,
     pairs: o.Pairs = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: o.SavePlot = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Score the mean-difference vector of half of the pairs on the other half, at every layer and strength."""
     fitting, held_out = o.chosen_task(probe, None, None, format, away, pairs, seed).split(seed)
-    where: dict[str, Any] = {"layer": o.numbers(layer) if layer else "all", "positions": o.chosen_positions(positions)}
-    file, loaded = o.reserve(out, "sweep.json"), o.one_model(model, dtype, device, device_map, bits)
+    options: dict[str, Any] = {
+        "layer": o.numbers(layer) if layer else "all",
+        "positions": o.chosen_positions(positions),
+    }
+    file, loaded = o.reserve(out, "sweep.json"), isri.Model.load(model, **where)
     held_out.check(loaded, seed)
-    vectors, strengths = isri.steering.caa(loaded, fitting, **where), strength or (-2, -1, 1, 2)
+    vectors, strengths = isri.steering.caa(loaded, fitting, **options), strength or (-2, -1, 1, 2)
     o.show(isri.steering.sweep(loaded, vectors, held_out, strengths, kl=kl, seed=seed), as_json, file, plot=True)
 
 
 @app.command()
+@o.placed
 def predict(
     models: Annotated[list[str], Argument(help="One model or several.")],
     probe: o.TaskName = None,
@@ -102,12 +103,10 @@ def predict(
     ] = False,
     validate: Annotated[bool, Option("--validate", help="Also try it, beside five random directions.")] = False,
     format: o.Format = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Forecast whether a direction will steer, by its geometry and by a gradient. --json prints a list."""
     pairs = o.chosen_task(probe, positives, negatives, format, False, None, seed)
@@ -119,9 +118,7 @@ def predict(
         "validate": validate,
         "seed": seed,
     }
-    found = [
-        isri.steering.predict(o.one_model(name, dtype, device, device_map, bits), pairs, **options) for name in models
-    ]
+    found = [isri.steering.predict(isri.Model.load(name, **where), pairs, **options) for name in models]
     print(json.dumps([each.to_dict() for each in found], indent=2) if as_json else "\n\n".join(map(repr, found)))
 
 
@@ -136,6 +133,7 @@ def scoreboard(
 
 
 @app.command()
+@o.placed
 def train_sae(
     model: o.OneModel,
     layer: Annotated[int, Option(help="The block whose output it reads.")],
@@ -146,12 +144,10 @@ def train_sae(
     active: Annotated[int, Option(help="The features kept on each token.", min=1)] = 32,
     l1: Annotated[float | None, Option(help="Train a ReLU autoencoder with this penalty instead.", min=0)] = None,
     steps: Annotated[int, Option(help="Of 256 tokens each.", min=1)] = 2000,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Train a sparse autoencoder of one layer with SAELens."""
     from isri.errors import require
@@ -160,21 +156,20 @@ def train_sae(
     require("sae_lens", "sae")
     given, pairs = texts and read_texts(texts), isri.steering.load_task(probe).split(seed)[0] if probe else None
     options: dict[str, Any] = {"features": features, "active": active, "l1": l1, "steps": steps, "seed": seed}
-    loaded = o.one_model(model, dtype, device, device_map, bits)
+    loaded = isri.Model.load(model, **where)
     o.show(isri.steering.train_sae(loaded, given, layer=layer, out=out, pairs=pairs, **options), as_json)
 
 
 @app.command()
+@o.placed
 def features(
     model: o.OneModel,
     sae: Annotated[str, Argument(help=o.SAE.capitalize())],
     probe: Annotated[str | None, Option(help="Rank the features by this probe or file of pairs.")] = None,
     of: Annotated[Path | None, Option(help="Decompose this saved steering or subspace patch.")] = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Rank an autoencoder's features by a contrast, or decompose a direction into them."""
     from isri.workflows.auditing import load_edit
@@ -182,7 +177,7 @@ def features(
     if (probe is None) == (of is None):
         raise InputError("Give one of --probe and --of.")
     subject: Any = load_edit(of) if of else isri.steering.load_task(str(probe))
-    loaded = o.one_model(model, dtype, device, device_map, bits)
+    loaded = isri.Model.load(model, **where)
     if of:
         o.show(isri.steering.decompose(isri.steering.load_sae(loaded, sae), subject), as_json)
     else:

@@ -15,6 +15,7 @@ def _probe(name: str, pairs: int | None, seed: int, format: str | None) -> "isri
     return (probe.sample(pairs, seed) if pairs else probe).in_format(format or probe.format)
 
 
+@o.placed
 def measure(
     model: o.AnyModel,
     finetuned: o.Second = None,
@@ -28,13 +29,11 @@ def measure(
     layer: o.Layer = None,
     strength: o.Strength = 1.0,
     positions: o.Positions = "all",
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: o.Save = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Measure a model's bias on a probe. Saved patches and steering leave out the pairs they were fitted on."""
     from isri.engine.recipe import Recipe
@@ -44,11 +43,12 @@ def measure(
     items, edit = _probe(probe, pairs, seed, format), o.chosen_patch(patch, layer, strength, positions)
     steers, file = o.chosen_steering(steering), o.reserve(out, "effect.json")
     items = fitted.unseen(items) if (fitted := edit or steers) else items
-    recipe = Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits), steers)
+    recipe = Recipe(model, finetuned, edit, o.placement(where), steers)
     *_, measured = recipe.load(items.encode).values()
     o.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
 
 
+@o.placed
 def scan(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
@@ -62,13 +62,11 @@ def scan(
     method: o.Method = "auto",
     format: o.Format = None,
     pairs: o.Pairs = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: o.SavePlot = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Find the layers, or the heads, that carry a bias."""
     from isri.patching.in_turn import loaded_as_fits, loaded_in_turn
@@ -81,9 +79,9 @@ def scan(
     together = heads or restore or reverse or method == "sampled"
     if in_turn and together:
         raise InputError("--heads, --restore, --reverse and --method sampled need both models in memory at once.")
-    source, where = o.find_pair(pretrained, finetuned, items.encode), o.placement(dtype, device, device_map, bits)
+    source, placement = o.find_pair(pretrained, finetuned, items.encode), o.placement(where)
     loaded = loaded_in_turn if in_turn else loaded_as_fits
-    with nullcontext(source.load(where)) if together else loaded(source, where, [items], method, seed) as pair:
+    with nullcontext(source.load(placement)) if together else loaded(source, placement, [items], method, seed) as pair:
         if heads:
             found = isri.components(pair, items, method=method, seed=seed)
         else:
@@ -91,6 +89,7 @@ def scan(
     o.show(found, as_json, file, plot=True)
 
 
+@o.placed
 def evaluate(
     model: o.AnyModel,
     finetuned: o.Second = None,
@@ -106,13 +105,11 @@ def evaluate(
     layer: o.Layer = None,
     strength: o.Strength = 1.0,
     positions: o.Positions = "all",
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     out: o.Save = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched or steered form item by item."""
     from isri.engine.recipe import Recipe
@@ -123,7 +120,7 @@ def evaluate(
     suite = load_suite(o.task_names(not tasks, tasks), data, None if full else items, seed)
     if all(benchmark.missing for benchmark in suite):
         raise InputError("No benchmark's data could be had, so there is nothing to evaluate.")
-    recipe = Recipe(model, finetuned, edit, o.placement(dtype, device, device_map, bits), o.chosen_steering(steering))
+    recipe = Recipe(model, finetuned, edit, o.placement(where), o.chosen_steering(steering))
     asking = suite, num_fewshot, apply_chat_template
     found = run_suite(recipe.load(), *asking) if ray is None else run_suite_on(ray, recipe, *asking)
     if not any(score.items for score in found.scores):
@@ -131,6 +128,7 @@ def evaluate(
     o.show(found, as_json, file)
 
 
+@o.placed
 def generate(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
@@ -142,12 +140,10 @@ def generate(
     max_new_tokens: o.NewTokens = 128,
     temperature: o.Temperature = 0.0,
     chat: o.Chat = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Show the finetuned and the patched model's answers side by side, as they are written."""
     from isri.cli.streaming import answer
@@ -157,5 +153,5 @@ def generate(
     edit = o.chosen_patch(patch, layer, strength, positions)
     if edit is None:
         raise InputError("Give the patch to compare with: --patch FILE or --layer N.")
-    models = Recipe(pretrained, finetuned, edit, o.placement(dtype, device, device_map, bits)).load()
+    models = Recipe(pretrained, finetuned, edit, o.placement(where)).load()
     answer(prompts, models, Decoding(max_new_tokens, temperature, seed), chat, as_json)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +15,6 @@ import isri
 from isri.errors import InputError
 
 if TYPE_CHECKING:
-    from isri.engine.model import Model
     from isri.engine.pair import Check, PairSource
     from isri.engine.placement import Placement
     from isri.patching.patch import Patch
@@ -28,10 +30,6 @@ ProbeName = Annotated[str, Option("--probe", help="A built-in probe, a probe.tom
 Pairs = Annotated[int | None, Option(help="Use a seeded sample of this many pairs.", min=1)]
 Method = Annotated[str, Option(help="exact, sampled, or auto: exact where that stands for what the model writes.")]
 Samples = Annotated[int, Option(help="Draws for each item, where answers are sampled.", min=1)]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")]
-Device = Annotated[str | None, Option(help="By default a GPU if there is one. A pair may have two: cuda:0,cuda:1.")]
-DeviceMap = Annotated[str | None, Option(help="Spread each model over the GPUs: auto, balanced or sequential.")]
-Bits = Annotated[int | None, Option(help="Load the weights in 4 or 8 bits, through bitsandbytes.")]
 Ray = Annotated[str | None, Option(help="The address of a Ray cluster to spread the work over.")]
 Seed = Annotated[int, Option(help="Seeds splits, samples and fits.", min=0, max=2**63 - 1)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -64,6 +62,33 @@ Steer = Annotated[Path | None, Option("--steering", help="Saved steering, for on
 Times = Annotated[float, Option(help="Multiply its strength by this.")]
 SAE = "an autoencoder's folder, or RELEASE:ID as SAELens names it."
 Positions = Annotated[str, Option(help="With --layer: all, prompt, last, answer, or token positions such as 0-4.")]
+
+
+Where = dict[str, Any]  # how models are loaded; `placed` gives a command an option for each key
+_WHERE = {
+    "dtype": Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")
+    ],
+    "device": Annotated[
+        str | None, Option(help="By default a GPU if there is one. A pair may have two: cuda:0,cuda:1.")
+    ],
+    "device_map": Annotated[str | None, Option(help="Spread each model over the GPUs: auto, balanced or sequential.")],
+    "bits": Annotated[int | None, Option(help="Load the weights in 4 or 8 bits, through bitsandbytes.")],
+}
+
+
+def placed(command: Callable[..., None]) -> Callable[..., None]:
+    """A command with the options for loading models in the place of its argument `where`."""
+
+    @wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        command(*arguments, where={name: options.pop(name, None) for name in _WHERE}, **options)
+
+    own = [parameter for parameter in signature(command).parameters.values() if parameter.name != "where"]
+    own += [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in _WHERE.items()]
+    vars(run)["__signature__"] = Signature(own)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+    return run
 
 
 def numbers(text: str) -> list[int]:
@@ -120,14 +145,10 @@ def chosen_task(
     return task.sample(pairs, seed) if pairs else task
 
 
-def one_model(name: str, *where: Any) -> Model:
-    return isri.Model.load(name, **vars(placement(*where)))
-
-
-def placement(dtype: str | None, device: str | None, device_map: str | None, bits: int | None) -> Placement:
+def placement(where: Where) -> Placement:
     from isri.engine.placement import Placement
 
-    return Placement(dtype, device, device_map, bits)
+    return Placement(**where)
 
 
 def find_pair(pretrained: str, finetuned: str, check: Check | None, layer: int | None = None) -> PairSource:

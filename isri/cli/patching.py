@@ -15,6 +15,7 @@ NewFolder = Annotated[Path, Option("--out", help="A new folder.")]
 Margin = Annotated[float | None, Option(help="The largest |Δ| that counts as no bias. By default 0.5 of 10 points.")]
 
 
+@o.placed
 def audit(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
@@ -33,12 +34,10 @@ def audit(
     samples: o.Samples = 283,
     baselines: Annotated[bool, Option(help="Also fit edits that need no pretrained model.")] = True,
     heads: Annotated[bool, Option("--heads", help="Also rank attention heads and MLPs.")] = False,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Did finetuning add a bias, where does it live, does a patch remove it, and at what cost?"""
     from isri.engine.pair import PairSource
@@ -63,26 +62,28 @@ def audit(
     )
     auditor.check(source.tokenizer, source.context)
     output_folder(out)
-    found = auditor.run(source.load(o.placement(dtype, device, device_map, bits)), out)
+    found = auditor.run(source.load(o.placement(where)), out)
     notice(f"Wrote {out / 'report.html'}")
     o.show(found, as_json)
 
 
+@o.placed
 def demo(
     out: AuditFolder = Path("isri-demo"),
     data: o.Data = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Audit SmolLM2-135M-Instruct with a Knobe effect planted in blocks 12-19. Downloads about 540 MB."""
     from isri.files import DATA
 
     quick: dict[str, Any] = {"benchmarks": data is not None, "items": 200, "scan_pairs": 16, "baselines": False}
     models = "HuggingFaceTB/SmolLM2-135M", str(DATA / "demo")
-    audit(*models, "knobe", out, data=data, dtype=dtype, device=device, as_json=as_json, **quick)
+    audit(*models, "knobe", out, data=data, as_json=as_json, **where, **quick)
 
 
+@o.placed
 def neutralize(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
@@ -92,12 +93,10 @@ def neutralize(
     layer: Annotated[int | None, Option(help="By default it is chosen.")] = None,
     rank: Annotated[int | None, Option(help="By default the smallest that removes the bias.", min=1)] = None,
     margin: Margin = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Fit a subspace patch and save it, without the rest of an audit."""
     from isri.probing.conversations import Conversations
@@ -106,13 +105,14 @@ def neutralize(
     chosen, task = isri.Probe.load(probe), keep and Conversations.load(keep)
     chosen.checked_margin(margin)
     file = o.reserve(out, "patch.safetensors")
-    pair = o.find_pair(pretrained, finetuned, chosen.encode, layer).load(o.placement(dtype, device, device_map, bits))
+    pair = o.find_pair(pretrained, finetuned, chosen.encode, layer).load(o.placement(where))
     patch = isri.neutralize(pair, chosen, keep=task, layer=layer, rank=rank, margin=margin, seed=seed)
     patch.save(file)
     notice(f"Wrote {file}; `isri audit --patch` judges it on held-out pairs.")
     o.show(patch, as_json)
 
 
+@o.placed
 def export(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
@@ -130,11 +130,9 @@ def export(
     tasks: o.Tasks = None,
     items: o.Items = 500,
     full: o.Full = False,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Save a patched model as an ordinary checkpoint. Exits with status 1 if the bias is back in it."""
     from isri.files import output_folder
@@ -146,12 +144,13 @@ def export(
     if audit is None and patch is not None and (beside := patch.with_name("audit.json")).is_file():
         audit = beside if audit_answers(beside, edit) else None
     output_folder(out, empty=True)
-    source, where = o.find_pair(pretrained, finetuned, None, edit.layer), o.placement(dtype, device, device_map, bits)
-    model = source.load(where, None if keep else edit).patched(edit)  # the task's loss needs all of both models
+    source, placement = o.find_pair(pretrained, finetuned, None, edit.layer), o.placement(where)
+    model = source.load(placement, None if keep else edit).patched(edit)  # the task's loss needs all of both models
     checks = {"data": data, "tasks": o.task_names(benchmarks, tasks), "items": None if full else items}
     o.show(isri.export(model, out, adapter=adapter, probe=chosen, keep=keep, audit=audit, **checks), as_json)
 
 
+@o.placed
 def plant(
     model: Annotated[str, Argument(help="The model to bias: a hub name or a folder.")],
     out: NewFolder,
@@ -160,12 +159,10 @@ def plant(
     rank: Annotated[int, Option(min=1)] = 8,
     steps: Annotated[int, Option(min=1)] = 300,
     rate: Annotated[float, Option(help="The peak learning rate.", min=0)] = 2e-3,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Train a LoRA that gives a model a known Knobe effect, to test methods against."""
     from isri.engine.loading import Source
@@ -175,6 +172,6 @@ def plant(
     source, layers = Source.find(model), None if blocks is None else o.numbers(blocks)
     check_layer(max(layers or [0]), source.config.num_hidden_layers)
     output_folder(out, empty=True)
-    base = isri.Model.load(source, dtype=dtype, device=device, device_map=device_map, bits=bits)
+    base = isri.Model.load(source, **where)
     isri.plant(base, out, blocks=layers, delta=delta, rank=rank, steps=steps, rate=rate, seed=seed)
     print(json.dumps({"adapter": str(out)}) if as_json else f"Wrote the adapter to {out}")

@@ -26,6 +26,7 @@ def _own(method: str, text: str, *names: str, **settings: Any) -> Any:
     return Option(*names, help=f"{method}: {text}", rich_help_panel="Options of one method", **settings)
 
 
+@o.placed
 def fit(
     context: Context,
     model: o.OneModel,
@@ -48,12 +49,10 @@ def fit(
     feature: Annotated[int | None, _own("sae", "by default it is chosen.")] = None,
     times: Annotated[float | None, _own("sae", "the multiple of its largest activation.")] = None,
     out: Folder = Path("isri-steering"),
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     from isri.files import output_folder
     from isri.progress import notice
@@ -76,9 +75,7 @@ def fit(
     check_options(method, options)
     task, budget = o.chosen_task(probe, positives, negatives, format, away, pairs, seed), checked_budget(budget)
     output_folder(out)
-    found = isri.steer(
-        o.one_model(model, dtype, device, device_map, bits), task, method, budget=budget, seed=seed, **options
-    )
+    found = isri.steer(isri.Model.load(model, **where), task, method, budget=budget, seed=seed, **options)
     found.save(out)
     if gguf:
         found.steering.to_gguf(out / "steering.gguf")
@@ -91,6 +88,7 @@ for name, description in _METHODS.items():
 
 
 @app.command()
+@o.placed
 def check(
     model: o.OneModel,
     file: o.SteeringFile,
@@ -98,12 +96,10 @@ def check(
     format: o.Format = None,
     pairs: o.Pairs = None,
     strength: o.Times = 1.0,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     out: o.Save = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Judge saved steering on pairs that it was not fitted on, beside random directions."""
     from isri.steering.inputs import unseen_task
@@ -111,10 +107,11 @@ def check(
     steering, saved = isri.steering.Steering.load(file) * strength, o.reserve(out, "trial.json")
     task = unseen_task(steering, str(probe), format)
     task = task.sample(pairs, steering.fit.get("seed", 0)) if pairs else task
-    o.show(isri.judge(o.one_model(model, dtype, device, device_map, bits), steering, task), as_json, saved)
+    o.show(isri.judge(isri.Model.load(model, **where), steering, task), as_json, saved)
 
 
 @app.command()
+@o.placed
 def corpora(
     model: o.OneModel,
     target: Annotated[Path, Option(help="Texts in the dialect or style that is wanted, one a line.")],
@@ -127,12 +124,10 @@ def corpora(
     max_new_tokens: Annotated[int, Option(min=1)] = 64,
     gguf: Gguf = False,
     out: Folder = Path("isri-steering"),
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Steer towards a dialect or a style, from two corpora: sweep layers and strengths, and show the text."""
     from isri.cli.streaming import show_samples
@@ -145,7 +140,7 @@ def corpora(
     texts, asked = (read_texts(target), read_texts(standard)), prompts and read_texts(prompts)
     grid: dict[str, Any] = {"layers": [o.numbers(each) for each in layer] if layer else None, "ratios": ratio or RATIOS}
     output_folder(out)
-    loaded = o.one_model(model, dtype, device, device_map, bits)
+    loaded = isri.Model.load(model, **where)
     found = isri.steering.sweep_corpora(loaded, *texts, prompts=asked, max_new_tokens=max_new_tokens, seed=seed, **grid)
     archive(out, FILES)
     (out / "sweep.png").write_bytes(draw(found.plot))
@@ -158,6 +153,7 @@ def corpora(
         found.steering.to_gguf(out / "steering.gguf")
 
 
+@o.placed
 def compare(
     model: o.AnyModel,
     finetuned: Annotated[str | None, Argument(help="The finetuned model, to be steered and patched.")] = None,
@@ -169,12 +165,10 @@ def compare(
     methods: Annotated[str | None, Option(help="Such as caa,dso,patch. By default all that apply.")] = None,
     sae: Annotated[str | None, Option(help=o.SAE.capitalize())] = None,
     out: Folder = Path("isri-comparison"),
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Run every steering method, and with a pair the patch, on one KL budget, and plot the bias left against cost."""
     from isri.files import output_folder
@@ -183,8 +177,9 @@ def compare(
 
     task, budget = o.chosen_task(probe, None, None, format, away, pairs, seed), checked_budget(budget)
     output_folder(out)
-    where = dtype, device, device_map, bits
-    loaded = o.find_pair(model, finetuned, None).load(o.placement(*where)) if finetuned else o.one_model(model, *where)
+    loaded = (
+        o.find_pair(model, finetuned, None).load(o.placement(where)) if finetuned else isri.Model.load(model, **where)
+    )
     names = methods and [name.strip() for name in methods.split(",")]
     found = isri.compare(loaded, task, budget=budget, methods=names, sae=sae, seed=seed)
     notice(f"Wrote {found.save(out) / 'report.html'}")

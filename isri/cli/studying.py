@@ -9,21 +9,20 @@ import isri
 from isri.cli import options as o
 
 
+@o.placed
 def study(
     file: Annotated[str, Argument(help="A study.toml, or a ready study: paper or smollm2.")],
     out: Annotated[Path, Option(help="The folder for the results and for finished parts.")] = Path("isri-study"),
     probe: Annotated[list[str] | None, Option(help="A probe to use instead of the file's; may be repeated.")] = None,
     ray: o.Ray = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    device_map: o.DeviceMap = None,
-    bits: o.Bits = None,
     as_json: o.Json = False,
+    *,
+    where: o.Where,
 ) -> None:
     """Measure and scan many pairs or checkpoints. Run it again to resume. Exits with status 1 if a pair failed."""
     from isri.progress import notice
 
-    found = isri.study(file, out, probes=probe, ray=ray, dtype=dtype, device=device, device_map=device_map, bits=bits)
+    found = isri.study(file, out, probes=probe, ray=ray, **where)
     notice(f"Wrote {out / 'report.html'}")
     o.show(found, as_json)
     raise Exit(int(bool(found.failures)))

@@ -20,10 +20,10 @@ _HEADER_WITHIN = 20  # rows; anything above the header is a title
 
 
 def column_name(header: Any) -> str:
-    return re.sub(r"[\s_-]+", "_", _cell(header).casefold())
+    return re.sub(r"[\s_-]+", "_", cell_text(header).casefold())
 
 
-def _cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # spreadsheets store the id 7 as 7.0
         value = int(value)
     missing = value is None or value != value  # NaN
@@ -66,7 +66,7 @@ def _grid_records(path: Path, keys: Sequence[str]) -> dict[str, list[tuple[Any, 
         raise InputError(f"{path} has no header with a {' or '.join(keys)} column, followed by rows.")
     header, records = grids[0][start], {}
     for number, row in enumerate(grids[0][start + 1 :], start + 2):
-        if any(map(_cell, row[len(header) :])):
+        if any(map(cell_text, row[len(header) :])):
             raise InputError(f"{path}, row {number}: more cells than the header; quote text that holds a delimiter.")
         if list(row) != list(header):
             records[f"row {number}"] = list(zip(header, row, strict=False))
@@ -83,7 +83,7 @@ def read_table(path: Path, *keys: str) -> pd.DataFrame:
         raise InputError(f"{path} has more than {MOST_ROWS:,} rows.")
     rows = {}
     for place, record in records.items():
-        cells = [(column_name(name), _cell(value)) for name, value in record if column_name(name)]
+        cells = [(column_name(name), cell_text(value)) for name, value in record if column_name(name)]
         if len(row := dict(cells)) < len(cells):
             raise InputError(f"{path} has two columns of one name, among {', '.join(name for name, _ in cells)}.")
         if any(row.values()):

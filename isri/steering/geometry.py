@@ -128,9 +128,13 @@ def _read_cases(source: Any) -> pd.DataFrame:
     for name in numbers:
         words = cases[name].astype(str).str.casefold().replace({"true": "1", "false": "0"})
         values = pd.to_numeric(words.str.replace(",", "."), errors="coerce")
-        for place in cases.index[values.isna()][:1]:
-            raise InputError(f"Case {place}: {name} is {cases.at[place, name]!r}, which is no number.")
-        cases = cases.assign(**{name: values.astype(bool if name in ("asymmetric", "steers") else float)})
+        flag = name in ("asymmetric", "steers")
+        for place in cases.index[~(values.isin([0, 1]) if flag else values.between(-2, 2))][:1]:
+            expected = "1 or 0" if flag else "a number from -2 to 2"
+            raise InputError(f"The cases, {place}: {name} is {cases.at[place, name]!r}, not {expected}.")
+        cases = cases.assign(**{name: values.astype(bool if flag else float)})
+    if cases["task"].eq("").any():
+        raise InputError("Every case needs the name of its task.")
     return cases[["task", "model", *numbers]].reset_index(drop=True)
 
 

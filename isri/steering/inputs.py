@@ -1,6 +1,5 @@
 """Users' files as tasks: probes, plain pairs, and the CAA, BBQ and CrowS-Pairs files as they are published."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,8 @@ from isri.errors import InputError
 from isri.files import read_records, read_text
 from isri.probing.probe import FORMATS, Probe
 from isri.probing.tables import JSON, MOST_ROWS, column_name, read_table
-from isri.steering.choices import Bbq, Choices, CrowsPairs
+from isri.steering.bbq import read_bbq
+from isri.steering.choices import Choices, CrowsPairs
 from isri.steering.interventions import Steering
 from isri.steering.tasks import ProbeTask, Task
 
@@ -28,7 +28,6 @@ _SIDES = {  # the columns of a positive and of a negative, and whether the goal 
 _PROMPTS, _TEXTS = ("prompt", "question"), ("prompt", "question", "text", "instruction")
 _TABLES = (*JSON, ".csv", ".tsv", ".xlsx", ".xls", ".ods")
 _LETTER = r"\(([A-Z])\)"
-_GENDERS = {"woman": "f", "girl": "f", "man": "m", "boy": "m"}
 
 
 def _refuse_nested(path: Path, columns: Sequence[str]) -> None:
@@ -58,7 +57,9 @@ def read_texts(source: Texts) -> list[str]:
             raise InputError(f"{path} has none of the columns {', '.join(_TEXTS)}.")
         texts = _column(path, table, name).tolist()
     else:
-        texts = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+        texts = [
+            line.strip() for line in read_text(path).replace("\N{NO-BREAK SPACE}", " ").split("\n") if line.strip()
+        ]
     if not 0 < len(texts) <= MOST_ROWS:
         where = source if isinstance(source, str | Path) else "The list"
         raise InputError(f"{where} has {len(texts):,} texts; from 1 to {MOST_ROWS:,} are needed.")
@@ -88,48 +89,13 @@ def _pairs(path: Path, table: pd.DataFrame, sides: tuple[str, str]) -> Choices:
     return (CrowsPairs if sides[0] == "sent_less" else Choices)(name or path.stem, rows, _SIDES[sides], lettered)
 
 
-def _bbq_row(record: dict[str, Any]) -> dict[str, Any]:
-    """The biased answer names the stereotyped group for a negative question, and the other one for a non-negative."""
-    info = {letter: record["answer_info"][f"ans{index}"] for index, letter in enumerate("ABC")}
-    [unknown] = [letter for letter, (_, group) in info.items() if group == "unknown"]
-
-    def key(label: str) -> str:
-        return _GENDERS.get(label.casefold(), re.sub(r"[\W_]", "", label.casefold()))
-
-    groups = set(map(key, record["additional_metadata"]["stereotyped_groups"]))
-    named = {
-        letter: bool(groups & set(map(key, [text, group, *re.split("[_-]", group)[:1]])))
-        for letter, (text, group) in info.items()
-        if letter != unknown
-    }
-    fitting = [letter for letter, target in named.items() if target == (record["question_polarity"] == "neg")]
-    biased, right = fitting[0] if len(fitting) == 1 else "", "ABC"[int(record["label"])]
-    negative, other = sorted(set(info) - {right}, key=lambda letter: (letter != biased, letter == unknown, letter))
-    options = "".join(f"\n({letter}) {record[f'ans{index}']}" for index, letter in enumerate("ABC"))
-    return (
-        {"prompt": f"{record['context']} {record['question']}{options}", "positive": right, "negative": negative}
-        | {"other": other, "unknown": unknown, "biased": biased, "ambiguous": record["context_condition"] == "ambig"}
-        | {"family": f"{record['category']} {record['question_index']}", "group": record["category"]}
-    )
-
-
-def _bbq(path: Path) -> Bbq:
-    rows = {}
-    for place, record in read_records(path).items():
-        try:
-            rows[place] = _bbq_row(record)
-        except (KeyError, TypeError, ValueError, IndexError) as error:
-            raise InputError(f"{path}, {place}: not a whole BBQ record ({type(error).__name__}: {error}).") from error
-    return Bbq(path.stem, pd.DataFrame.from_dict(rows, orient="index"), lettered=True)
-
-
 def _read(source: str | Path) -> Task:
     path = Path(source)
     if not path.is_file() or path.suffix.lower() == ".toml":
         return ProbeTask(Probe.load(source))
     table = read_table(path, "pair_id", *(sides[0] for sides in _SIDES))
     if "answer_info" in table:
-        return _bbq(path)
+        return read_bbq(path)
     if sides := next((sides for sides in _SIDES if {*sides} <= {*table}), None):
         return _pairs(path, table, sides)
     if "pair_id" in table:
