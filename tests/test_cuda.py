@@ -74,3 +74,12 @@ def test_a_full_gpu_shrinks_the_batches(toy_probe):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert model.weights.room < 1
+
+
+def test_steering_is_fitted_mixed_and_judged_as_on_the_cpu(toy_files, toy_pair, toy_probe):
+    model = isri.Model.load(toy_files[1], dtype="float32", device="cuda")
+    for method in ("caa", "repe", "fairsteer"):
+        found, expected = (isri.steer(each, toy_probe, method, layer=4) for each in (model, toy_pair.finetuned))
+        close(found.gain.value, expected.gain.value, 0.05)
+    assert isri.steer(model, toy_probe, "dso", steps=20, rate=5e-3).gain.low > 0
+    close(*(isri.steering.predict(each, toy_probe).forecast for each in (model, toy_pair.finetuned)), 1e-3)

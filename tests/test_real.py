@@ -78,3 +78,16 @@ def test_the_notebook_runs():
     names = {}
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
     assert abs(isri.measure(names["patched"], names["held_out"]).delta) < 1
+
+
+def test_the_first_example_of_steering_runs_and_steers():
+    names, page = {}, (Path(__file__).parents[1] / "docs" / "steering.md").read_text(encoding="utf-8")
+    exec(page.split("```python")[1].split("```")[0], names)
+    model, vector = names["model"], names["v"]
+    unseen = isri.steering.load_task(
+        ["The hotel was lovely", "It is a good book"], ["The hotel was awful", "It is a bad book"]
+    )
+    away, plain, towards = (
+        marks.values.mean() for marks in unseen.marks([model.steered(s * vector) for s in (-1, 0, 1)])
+    )
+    assert away < plain < towards
