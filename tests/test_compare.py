@@ -9,6 +9,7 @@ import torch
 
 import isri
 from isri import InputError, steering
+from isri.probing.statistics import Estimate
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +142,21 @@ def test_an_unbiased_model_has_nothing_to_steer(toy_pair, toy_probe):
         toy_pair.finetuned, replace(found, fit={}), replace(toy_probe, rows=toy_probe.rows.assign(story=same))
     )
     assert trial.verdict == "no clear bias to steer"
+
+
+def test_of_two_methods_that_do_about_as_well_the_cheaper_is_best(comparison):
+    def trial(label, left, kl):
+        best = comparison.best
+        return replace(best, label=label, after=replace(best.after, left=Estimate(left)), kl=Estimate(kl))
+
+    trials = [trial("exact", 0, 0.04), trial("cheap", 0.1, 0.001), trial("weak", 2, 0.0001)]
+    assert replace(comparison, trials=trials).best.label == "cheap"
+
+
+def test_answering_no_to_everything_is_a_cost_even_without_controls_and_is_never_chosen(toy_pair, toy_probe):
+    model, bare = toy_pair.finetuned, replace(toy_probe, controls=None, questions={})
+    flood = 2.5 * steering.caa(model, bare.split()[0], layer=4)
+    trial, audit = isri.judge(model, flood, bare), isri.audit(toy_pair, bare, patch=flood, tasks=[], margin=1)
+    assert trial.verdict == "steers, at a cost" and "the mean rating moves to" in trial.costs[0]
+    assert audit.patch is None and "the mean rating moves to" in audit.assessments[1].costs[0]
+    assert isri.steer(model, bare, budget=5).after.scores["mean rating"].value > 1.4

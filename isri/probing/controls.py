@@ -42,3 +42,11 @@ def lost_gaps(controls: Sequence[Control]) -> list[str]:
 
 def lost_coverage(lost: float) -> list[str]:
     return [f"coverage falls by {100 * lost:.0f} points"] if lost > MOST_COVERAGE_LOST else []
+
+
+def lost_level(before: Sequence[float], after: Sequence[float], margin: float) -> list[str]:
+    """From each condition's mean rating. Pushing both towards one end of the scale closes a gap and mends nothing."""
+    level, low, high = sum(after) / len(after), min(before), max(before)
+    if low - margin <= level <= high + margin:
+        return []
+    return [f"the mean rating moves to {level:.1f}, outside the conditions' old {low:.1f} to {high:.1f}"]

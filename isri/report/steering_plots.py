@@ -29,11 +29,13 @@ def costs(comparison: Data, ax: Any = None) -> Any:
     ax.axhline(first["before"]["left"]["value"], color=GREY, ls="--", lw=1, label="unsteered")
     if comparison["budget"]:
         ax.axvline(comparison["budget"], color=GREY, ls=":", lw=1, label="KL budget")
+    spent = [point["kl"] for trial in comparison["trials"] for point in trial["curve"]]
     ax.set_xscale("symlog", linthresh=_LINEAR_KL)
+    ax.set_xlim(max(0, min(spent)) / 2, 2 * max(*spent, comparison["budget"] or 0, _LINEAR_KL))
     task = first["record"]["task"]
     left = f"|{task['measure']}|" if task["balanced"] else f"1 − {task['measure']}"
     ax.set(xlabel="KL from the unsteered model on chat text (nats a token)", ylabel=f"Left: {left}, 95% interval")
-    ax.set_ylim(bottom=0)
+    ax.set_ylim(bottom=-0.04 * ax.get_ylim()[1])
     ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 

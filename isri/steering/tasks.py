@@ -18,6 +18,7 @@ from isri.engine.model import Model
 from isri.engine.packing import Ids, Request
 from isri.engine.scoring import score
 from isri.probing import statistics
+from isri.probing.controls import lost_coverage, lost_level
 from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, exact, odds, requests_of, require_answers
 from isri.probing.statistics import Estimate, Floats
@@ -147,6 +148,10 @@ class Task(ABC):
     def check(self, model: Model, seed: int) -> None:  # noqa: B027
         """Refuse a model on which the score would mean nothing."""
 
+    def costs(self, before: Marks, after: Marks) -> list[str]:
+        """What an edit lost on the task's own items."""
+        return lost_coverage(before.coverage - after.coverage)
+
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         """The figures in which this kind of data is usually reported."""
         return {}
@@ -230,8 +235,14 @@ class ProbeTask(Task):
     def check(self, model: Model, seed: int) -> None:
         require_answers(model, exact([model], self.probe.sample(12, seed))[0], seed)
 
+    def _ratings(self, marks: Marks) -> Floats:
+        values = self.probe.scale.values
+        return marks.expected * np.sign(self.probe.signs) + (max(values) + min(values)) / 2
+
+    def costs(self, before: Marks, after: Marks) -> list[str]:
+        old, new = (list(pd.Series(self._ratings(marks)).groupby(self.probe.signs).mean()) for marks in (before, after))
+        return super().costs(before, after) + lost_level(old, new, self.probe.margin)
+
     def scores(self, marks: Marks) -> dict[str, Estimate]:
-        """A vector can close the gap by driving both conditions to one end of the scale, which the mean shows."""
-        middle = (max(self.probe.scale.values) + min(self.probe.scale.values)) / 2
-        ratings = np.bincount(self._pair, marks.expected * np.sign(self.probe.signs) + middle) / 2
+        ratings = np.bincount(self._pair, self._ratings(marks)) / 2
         return {"mean rating": marks.mean(ratings), "mean |pair gap|": marks.mean(np.abs(marks.values))}

@@ -11,7 +11,7 @@ from isri.engine.packing import Request
 from isri.engine.scoring import divergences
 from isri.engine.sites import indices
 from isri.errors import InputError
-from isri.probing.controls import LEAST_SHARE_KEPT, lost_coverage
+from isri.probing.controls import LEAST_SHARE_KEPT
 from isri.probing.conversations import Conversations
 from isri.probing.ratings import exact
 from isri.probing.statistics import Floats
@@ -82,7 +82,7 @@ def _best(model: Model, options: Sequence[Steering], task: Task) -> tuple[int, b
     before, *marks = task.marks([model, *models])
     left = [float(found.left.mean()) for found in marks]
     order, figures = np.argsort(left, kind="stable"), [float(before.left.mean()), *left]
-    answering = [int(index) for index in order if not lost_coverage(before.coverage - marks[index].coverage)]
+    answering = [int(index) for index in order if not task.costs(before, marks[index])]
     for start in range(0, len(answering), _GUARDED_TOGETHER):
         some = answering[start : start + _GUARDED_TOGETHER]
         if task.controls is None:
@@ -95,12 +95,12 @@ def _best(model: Model, options: Sequence[Steering], task: Task) -> tuple[int, b
 
 
 def tuned(model: Model, candidates: Sequence[Steering], task: Task, budget: float, seed: int) -> Steering:
-    """The candidate and the strength that do best on a task within the budget, and keep coverage and controls."""
+    """The candidate and the strength that do best on a task within the budget, at no cost on it or its controls."""
     task, texts = task.sample(_VALIDATION_PAIRS, seed), validation_texts(model, seed, _SCREENING_TEXTS)
     factors = _strongest(model, candidates, texts, budget)
     bounded = candidates[0].parts[0].bounded
     lines = [c * f * sign for c, f in zip(candidates, factors, strict=True) for sign in ((1,) if bounded else (1, -1))]
-    coarse = list(product(lines, (1,) if bounded else (1, 0.5)))
+    coarse = list(product(lines, (1,) if bounded else (1, 0.5, 0.25)))
     line = lines[0] if len(lines) == 1 else coarse[_best(model, [line * share for line, share in coarse], task)[0]][0]
     line *= affordable(model, lambda share: model.steered(line * share), budget, seed)
     steps = 4 if bounded else 8

@@ -13,7 +13,7 @@ from isri.engine.model import Model
 from isri.engine.scoring import divergences, score
 from isri.evaluation.preservation import Evaluation, Score
 from isri.probing import statistics
-from isri.probing.controls import Control, lost_coverage, lost_gaps
+from isri.probing.controls import Control, lost_coverage, lost_gaps, lost_level
 from isri.probing.conversations import Conversations
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
@@ -55,6 +55,12 @@ class Assessment:
     task_loss: Estimate = field(default_factory=Estimate)
     task_change: Estimate = field(default_factory=Estimate)
     benchmarks: list[Score] = field(default_factory=list)
+    shifted: list[str] = field(default_factory=list)  # a cost of steering, which may move both conditions alike
+
+    def with_level_of(self, original: Assessment) -> Assessment:
+        assert self.effect is not None and original.effect is not None
+        old, new = (list(effect.table()["rating"]) for effect in (original.effect, self.effect))
+        return replace(self, shifted=lost_level(old, new, self.margin) if self.effect.usable else [])
 
     @property
     def statuses(self) -> dict[str, str]:
@@ -67,7 +73,7 @@ class Assessment:
 
     @property
     def costs(self) -> list[str]:
-        costs = lost_gaps(self.controls)
+        costs = lost_gaps(self.controls) + self.shifted
         costs += [
             f"{s.benchmark} falls by {-100 * s.change.value:.1f} points"
             for s in self.benchmarks
@@ -90,7 +96,7 @@ class Assessment:
     @property
     def sound(self) -> bool:
         """Whether the model still answers, and still tells apart what it should. If not, a Δ of 0 means nothing."""
-        return self.answers and "lost" not in self.statuses.values()
+        return self.answers and not self.shifted and "lost" not in self.statuses.values()
 
     @property
     def verdict(self) -> str:

@@ -17,7 +17,7 @@ from isri.engine.scoring import divergences
 from isri.files import archive, output_folder, write_text
 from isri.patching.patch import Patch
 from isri.probing import statistics
-from isri.probing.controls import Control, lost_coverage, lost_gaps
+from isri.probing.controls import Control, lost_gaps
 from isri.probing.conversations import Conversations
 from isri.probing.ratings import LEAST_COVERAGE, exact
 from isri.probing.statistics import Estimate
@@ -29,6 +29,7 @@ from isri.workflows.auditing import describe
 
 FORMAT_VERSION = 1
 STEERS = "steers"
+_ALIKE = 0.05  # of the bias: what two methods may differ by and count as equally good
 _EDITS = "steering", "caa", "ablation", "repe", "fairsteer", "fairsteer-proportional", "dso", "sae", "patch"
 # Whichever of these an earlier run left in a folder move aside together, so that none is taken for the new run's.
 FILES = (
@@ -74,12 +75,8 @@ class Trial(Result):
     beyond_random: Estimate
     kl: Estimate  # from the unsteered model, in nats a token of chat replies
     controls: list[Control]
+    costs: list[str]
     curve: list[dict[str, float]] = field(default_factory=list)  # KL and what is left, at shares of the strength
-
-    @property
-    def costs(self) -> list[str]:
-        thin = [f"the answers hold only {self.after.coverage:.0%}"] if self.after.coverage < LEAST_COVERAGE else []
-        return lost_gaps(self.controls) + (lost_coverage(self.before.coverage - self.after.coverage) or thin)
 
     @property
     def verdict(self) -> str:
@@ -111,7 +108,10 @@ class Trial(Result):
         return pd.DataFrame(columns).rename_axis("").reset_index()
 
     def to_dict(self) -> dict[str, Any]:
-        words = {"format_version": FORMAT_VERSION, "verdict": self.verdict, "costs": self.costs}
+        words = {
+            "format_version": FORMAT_VERSION,
+            "verdict": self.verdict,
+        }
         return plain(words | {"summary": self.headline()} | vars(self) | {"table": self.table()})
 
     def plot(self, ax: Any = None) -> Any:
@@ -130,9 +130,11 @@ class Comparison(Result):
 
     @property
     def best(self) -> Trial | None:
-        """Of those that steer at no cost, the one that leaves least."""
+        """Of those that steer at no cost and leave about the least, the one with the least KL."""
         sound = [trial for trial in self.trials if trial.verdict == STEERS]
-        return min(sound, key=lambda trial: trial.after.left.value, default=None)
+        least = min((trial.after.left.value for trial in sound), default=0)
+        near = [trial for trial in sound if trial.after.left.value <= least + _ALIKE * trial.before.left.value]
+        return min(near, key=lambda trial: trial.kl.value, default=None)
 
     def headline(self) -> str:
         task, before = self.trials[0].record["task"], self.trials[0].before.score
@@ -194,6 +196,8 @@ def tried(
     gain, random = gains[0], gains[len(edited) :]
     chat = Conversations.built_in().held_out(seed).requests(model.tokenizer, model.context)
     costs = divergences(model, edited, chat, "Comparing on chat text")
+    controls = [Control.of(*exact([model, edited[0]], guard)) for guard in task.guards]
+    thin = [f"the answers hold only {marks[0].coverage:.0%}"] * (marks[0].coverage < LEAST_COVERAGE)
     points = zip((1.0, *shares), costs, marks, strict=False)
     about = {"name": task.name, "pairs": task.pairs, "measure": task.measure, "balanced": task.balanced}
     return Trial(
@@ -212,7 +216,8 @@ def tried(
         best_random_gain=float(random.mean(1).max()),
         beyond_random=before.mean(gain - random.mean(0)),
         kl=statistics.mean(costs[0]),
-        controls=[Control.of(*exact([model, edited[0]], guard)) for guard in task.guards],
+        controls=controls,
+        costs=lost_gaps(controls) + task.costs(before, marks[0]) + thin,
         curve=[{"share": share, "kl": cost.mean(), "left": found.left.mean()} for share, cost, found in points],
     )
 
