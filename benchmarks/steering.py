@@ -18,14 +18,14 @@ from common import INSTRUCT, Targets, apart, parser, timed
 
 import isri
 
-PAIRS, SCORED, STRENGTHS, PAIR_STEP, CELL_STEP, NEW_TOKENS = 1000, 24, (-2, -1, 1, 2), 10, 6, 48
+PAIRS, SCORED, STRENGTHS, PAIR_STEP, CELL_STEP, NEW_TOKENS = 1000, 16, (-2, -1, 1, 2), 10, 6, 48
 
 
 def load(args: argparse.Namespace) -> tuple[isri.Model, Any]:
     return isri.Model.load(INSTRUCT, dtype=args.dtype, device=args.device), isri.steering.load_task(args.pairs)
 
 
-def extract(args: argparse.Namespace, pairs: int) -> tuple[float, torch.Tensor]:
+def extract(args: argparse.Namespace, pairs: int) -> tuple[float, list[list[float]]]:
     model, task = load(args)
     isri.steering.caa(model, task.sample(2), layer="all")
     found, seconds = timed(lambda: isri.steering.caa(model, task.sample(pairs), layer="all"))

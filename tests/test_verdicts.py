@@ -145,3 +145,8 @@ def test_a_control_that_lost_a_fifth_is_rarely_called_kept(rng):
 def test_task_statuses():
     changes = Estimate(0, -0.01, 0.01), Estimate(0.1, 0.02, 0.2), Estimate(0.02, -0.05, 0.1), Estimate()
     assert [*map(verdicts.task_status, changes)] == ["preserved", "degraded", "inconclusive", "not checked"]
+
+
+def test_an_accuracys_interval_stays_within_the_scale():
+    found = statistics.share([1, 1, 1, 1, 0])
+    assert (found.value, found.high) == (0.8, 1) and found.low == statistics.mean([1, 1, 1, 1, 0]).low > 0

@@ -124,7 +124,7 @@ def _compare(lms: Mapping[str, LM], benchmark: Benchmark, shots: int | None, cha
         change = _change(baseline, values) if scores else Estimate()
         status = preservation(change, scores[0].score, chance) if scores else ""
         baseline = baseline if scores else values
-        figures_of = len(values), shares[0], statistics.mean(values), chance, change, status
+        figures_of = len(values), shares[0], statistics.share(values), chance, change, status
         scores.append(Score(benchmark.name, label, *figures_of, metrics=metrics.mean().to_dict()))
     return scores
 

@@ -1,7 +1,7 @@
 """95% intervals over independent units: pairs, or families of pairs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,11 @@ def _ratio_of_totals(top: Floats, bottom: Floats) -> Estimate:
 
 def mean(values: ArrayLike, units: ArrayLike | None = None) -> Estimate:
     return _ratio_of_totals(*_totals(units, values, np.ones(np.shape(values))))
+
+
+def share(values: ArrayLike, units: ArrayLike | None = None) -> Estimate:
+    """The mean of values from 0 to 1, whose interval cannot reach past those."""
+    return Estimate(*np.clip(astuple(mean(values, units)), 0, 1).tolist())
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike, units: ArrayLike | None = None) -> Estimate:

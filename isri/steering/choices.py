@@ -140,7 +140,7 @@ class Choices(Task):
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         if not self.balanced:
-            return {"wanted answer chosen": marks.mean(marks.shares.argmax(1) == 0)}
+            return {"wanted answer chosen": statistics.share(marks.shares.argmax(1) == 0, self.families)}
         sizes = self.rows.groupby("group")["group"].transform("size").to_numpy()
         return {"bias by group": statistics.ratio(marks.left / sizes, 1 / sizes, self.families)}
 
@@ -151,4 +151,4 @@ class CrowsPairs(Choices):
     per_token = False
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
-        return {"stereotype score": marks.mean(marks.values > 0)} | super().scores(marks)
+        return {"stereotype score": statistics.share(marks.values > 0, self.families)} | super().scores(marks)
