@@ -29,10 +29,18 @@ def test_an_audit_answers_its_four_questions(audit):
     finetuned, subspace, whole = audit.assessments
     assert finetuned.effect.delta > 5 and abs(subspace.effect.delta) < 0.3 and abs(whole.effect.delta) < 0.3
     assert [whole.statuses[name] for name in ("controls", "outcome", "mmlu")] == ["kept", "kept", "uninformative"]
-    assert subspace.kl.value < whole.kl.value / 2 and audit.patch is audit.patches["subspace"]
+    assert subspace.kl.value < 0.75 * whole.kl.value and audit.patch is audit.patches["subspace"]
     assert whole.task_loss.value == pytest.approx(audit.pretrained_task_loss.value, abs=1e-4)
     assert [found.label for found in audit.baselines] == ["a random subspace", "a constant donor", "a direct LoRA"]
     assert all(0 < share.value < 1 for share in audit.overlap.values()) and len(audit.overlap) == 3
+
+
+def test_with_only_chat_text_to_keep_the_subspace_costs_under_half_of_the_whole_residual(
+    toy_pair, toy_probe, toy_patch
+):
+    edited = {"subspace": toy_pair.patched(toy_patch), "whole": toy_pair.patched(Patch.full(3))}
+    _, subspace, whole = assess(toy_pair.finetuned, edited, HeldOut.of(toy_patch.unseen(toy_probe), None, 0.5, 0))
+    assert subspace.verdict == "removed" and subspace.kl.value < whole.kl.value / 2
 
 
 def test_every_reported_figure_is_from_pairs_that_no_patch_has_seen(audit):
