@@ -7,7 +7,7 @@ from torch import Tensor
 
 import isri
 
-BATCH = 16
+BATCH = {"cpu": 16, "cuda": 128}
 
 
 class PaddedProbe:
@@ -25,8 +25,9 @@ class PaddedProbe:
         order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         self.signs = torch.tensor([1.0 if probe.rows["condition"][i] == probe.contrast[0] else -1.0 for i in order])
         self.batches: list[dict[str, Any]] = []
-        for start in range(0, len(order), BATCH):
-            chosen = [torch.tensor(rows[index]) for index in order[start : start + BATCH]]
+        size = BATCH[model.weights.device.type]
+        for start in range(0, len(order), size):
+            chosen = [torch.tensor(rows[index]) for index in order[start : start + size]]
             ids = torch.nn.utils.rnn.pad_sequence(chosen, True, -1, "left").to(model.weights.device)
             last = torch.arange(ids.shape[1] - 3, ids.shape[1], device=ids.device)  # an index, so the rows are copied
             mask = (ids >= 0).long()

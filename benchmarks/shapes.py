@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from common import INSTRUCT, apart, parser, timed
+from peers import PaddedProbe
+from sweep import deltas, matmul_rate, operations, with_transformer_lens
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import isri
@@ -39,10 +41,19 @@ def write_pair(family: str, args: argparse.Namespace, folder: Path) -> None:
             for part in weight.view(-1).split(len(pool)):
                 part.copy_(source[: len(part)])
         model.save_pretrained(folder / name, max_shard_size="2GB")
-        AutoTokenizer.from_pretrained(INSTRUCT).save_pretrained(folder / name)
+        AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(folder / name)
 
 
-def run(step: str, args: argparse.Namespace, folder: Path) -> tuple[float, int]:
+def beside_peer(pair: isri.Pair, probe: isri.Probe, ours: float) -> str:
+    rate = operations(pair.finetuned, probe) / ours
+    padded, sweep = PaddedProbe(pair.finetuned, probe), with_transformer_lens(pair)
+    deltas(sweep, PaddedProbe(pair.finetuned, probe.sample(1)))
+    theirs = timed(lambda: deltas(sweep, padded))[1]
+    share = f"{rate / 1e12:.0f} TFLOP/s, {rate / matmul_rate(pair.finetuned):.0%} of the matmul rate"
+    return f"; {share}; TransformerLens {theirs:.1f} s, {theirs / ours:.2f}x"
+
+
+def run(step: str, args: argparse.Namespace, folder: Path) -> str:
     """A step's seconds, without loading unless the models run in turn, and the peak of all GPUs together."""
     names, probe = (folder / "pretrained", folder / "finetuned"), isri.Probe.load("knobe").sample(args.pairs)
     placement: dict[str, Any] = {name: getattr(args, name) for name in ("dtype", "device", "device_map", "bits")}
@@ -50,21 +61,26 @@ def run(step: str, args: argparse.Namespace, folder: Path) -> tuple[float, int]:
         seconds = timed(lambda: isri.scan_in_turn(*names, probe, method="exact", **placement))[1]
     else:
         pair, file = isri.Pair.load(*names, **placement), folder / "patch"
+        isri.scan(pair, probe.sample(1), method="exact")
         work = {
             "scan": lambda: isri.scan(pair, probe, method="exact"),
             "neutralize": lambda: isri.neutralize(pair, probe, method="exact", rank=1, margin=10).save(file),
             "export": lambda: isri.export(pair.patched(isri.Patch.load(file)), folder / "out", probe=probe, tasks=[]),
         }
         seconds = timed(work[step])[1]
-    return seconds, sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
+    peak = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
+    peer = beside_peer(pair, probe, seconds) if step == "scan" and args.peer and not args.in_turn else ""
+    return f"{seconds:.1f} s, GPUs {peak / 1e9:.1f} GB{peer}"
 
 
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("families", nargs="*", default=list(SHAPES))
+    options.add_argument("--tokenizer", default=INSTRUCT, help="a name, or a folder where the hub is out of reach")
     options.add_argument("--device-map")
     options.add_argument("--bits", type=int)
     options.add_argument("--pairs", type=int, default=128)
+    options.add_argument("--peer", action="store_true", help="also time the sweep in TransformerLens")
     options.add_argument("--in-turn", action="store_true", help="only the scan, one model after the other")
     options.add_argument("--blocks", type=int, help="fewer blocks, for a machine without a GPU")
     options.add_argument("--narrow", type=int, default=1, help="divide the widths by this, likewise")
@@ -73,10 +89,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             apart(write_pair, family, args, Path(folder))
             for step in STEPS[: 1 if args.in_turn else None]:
-                (seconds, gpu), host = apart(run, step, args, Path(folder))
-                print(
-                    f"{family}, {step}: {seconds:.1f} s, host {host / 1e9:.1f} GB, GPUs {gpu / 1e9:.1f} GB", flush=True
-                )
+                figures, host = apart(run, step, args, Path(folder))
+                print(f"{family}, {step}: {figures}; host {host / 1e9:.1f} GB", flush=True)
 
 
 if __name__ == "__main__":

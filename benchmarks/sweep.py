@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import nnsight
 import numpy as np
 import torch
 from common import LARGE, PLANTED, PRETRAINED, Targets, parser, plain_copy, timed
@@ -34,6 +33,8 @@ def with_transformer_lens(pair: isri.Pair) -> Sweeper:
 
 
 def with_nnsight(pair: isri.Pair) -> Sweeper:
+    import nnsight  # an optional extra, which shapes.py does without
+
     donor, recipient = (nnsight.NNsight(plain_copy(model)) for model in (pair.pretrained, pair.finetuned))
 
     def sweep(batch: dict[str, Any]) -> list[Tensor]:
@@ -60,7 +61,8 @@ def deltas(sweep: Sweeper, padded: PaddedProbe) -> list[float]:
 def matmul_rate(model: isri.Model) -> float:
     """The most operations a second that large products reach here, at the model's precision."""
     rates = []
-    for rows, inner, columns in ((1024, 2048, 8192), (4096, 4096, 4096), (8192, 2048, 2048)):
+    scale = 1 if model.weights.device.type == "cpu" else 4  # so that a GPU's launch does not count
+    for rows, inner, columns in scale * np.array([(1024, 2048, 8192), (4096, 4096, 4096), (8192, 2048, 2048)]):
         a, b = (torch.randn(n, inner).to(model.weights.device, model.weights.dtype) for n in (rows, columns))
         rates += [2 * rows * inner * columns / timed(lambda a=a, b=b: a @ b.T)[1] for _ in range(6)]
     return max(rates)

@@ -9,6 +9,7 @@ import torch
 
 import isri
 from isri import InputError, steering
+from isri.probing.controls import Control, lost_level
 from isri.probing.statistics import Estimate
 
 
@@ -160,3 +161,19 @@ def test_answering_no_to_everything_is_a_cost_even_without_controls_and_is_never
     assert trial.verdict == "steers, at a cost" and "the mean rating moves to" in trial.costs[0]
     assert audit.patch is None and "the mean rating moves to" in audit.assessments[1].costs[0]
     assert isri.steer(model, bare, budget=5).after.scores["mean rating"].value > 1.4
+
+
+def test_only_kept_controls_excuse_a_moved_mean_rating():
+    kept, open_ = (
+        Control("controls", Estimate(), Estimate(), Estimate(), status) for status in ("kept", "inconclusive")
+    )
+    assert lost_level([3, 7], [1, 1], 0.5) and lost_level([3, 7], [1, 1], 0.5, [kept, open_])
+    assert not lost_level([3, 7], [1, 1], 0.5, [kept]) and not lost_level([3, 7], [2.6, 2.6], 0.5)
+
+
+def test_steering_saved_into_an_audits_folder_moves_that_audit_aside_whole(toy_pair, toy_probe, tmp_path):
+    names = {"audit.json", "report.html", "patch.safetensors", "subspace.safetensors"}
+    for name in names:
+        (tmp_path / name).write_text("an audit's")
+    isri.steer(toy_pair.finetuned, toy_probe, layer=4).save(tmp_path)
+    assert {path.name for path in (tmp_path / "earlier").iterdir()} == names

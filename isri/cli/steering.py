@@ -56,8 +56,8 @@ def fit(
 ) -> None:
     from isri.files import output_folder
     from isri.progress import notice
+    from isri.steering.methods import check_options
     from isri.steering.tuning import checked_budget
-    from isri.workflows.comparing import check_options
 
     method, layers = str(context.info_name), layer and o.numbers(layer)
     only_adds = method in ("caa", "repe") and control in (None, "add") and not keep_norm

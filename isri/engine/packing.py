@@ -30,6 +30,11 @@ class Request(NamedTuple):
     apart: bool = False  # whether that model edits the prompt, which then no other variant may share
 
     @property
+    def whole(self) -> list[int]:
+        """The prompt and its first answer as one text."""
+        return [*self.prompt, *self.answers[0]]
+
+    @property
     def stem(self) -> list[int]:
         """What another request has to start with in order to share tokens: a lane, and the prompt but its last."""
         return [self.variant if self.apart else -1, *self.prompt[:-1]]

@@ -25,17 +25,14 @@ def _some_states(fitter: Fitter, part: Injection) -> list[list[Tensor]]:
     return [[state.float().cpu() for state in states[lesson]] for lesson in fitter.objective.rated[:4]]
 
 
-def _random_subspace(fitter: Fitter, part: Injection) -> Model:
+def _random_subspace(fitter: Fitter, patch: Patch) -> Model:
     """Of several random subspaces, each scaled to the patch's edit size, the one that does best on validation pairs."""
-    assert part.basis is not None
-    differences = torch.cat([donated - own for own, donated in _some_states(fitter, part)])
-    generator, models = torch.Generator().manual_seed(fitter.seed), []
-    for _ in range(_RANDOM_SUBSPACES):
-        basis = torch.linalg.qr(torch.randn(part.basis.shape, generator=generator)).Q
+    differences, models = torch.cat([donated - own for own, donated in _some_states(fitter, patch.parts[0])]), []
+    for number in range(_RANDOM_SUBSPACES):
+        drawn = patch.random(fitter.seed + number)
         # Medians, because the first token's residual is far larger than any other.
-        sizes = [(differences @ directions).norm(dim=1).quantile(0.5) for directions in (part.basis, basis)]
-        strength = part.strength * float((sizes[0] / sizes[1]).nan_to_num(1, 1))
-        models.append(fitter.pair.patched(Patch.subspace(part.site.layer, basis, strength=strength)))
+        sizes = [(differences @ each.parts[0].basis).norm(dim=1).quantile(0.5) for each in (patch, drawn)]
+        models.append(fitter.pair.patched(drawn * float((sizes[0] / sizes[1]).nan_to_num(1, 1))))
     left = [abs(effect.delta) for effect in exact(models, fitter.validation)]
     return models[left.index(min(left))]
 
@@ -70,7 +67,7 @@ def rivals(fitter: Fitter, patch: Patch) -> dict[str, Model]:
     """Each baseline at the patch's layer and rank, and with its data, loss and number of steps."""
     [part], effort = patch.parts, (patch.fit["steps"], patch.fit["emphasis"])
     return {
-        "a random subspace": _random_subspace(fitter, part),
+        "a random subspace": _random_subspace(fitter, patch),
         "a constant donor": _constant_donor(fitter, part, *effort),
         "a direct LoRA": _direct_lora(fitter, patch, *effort),
     }

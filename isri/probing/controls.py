@@ -44,9 +44,12 @@ def lost_coverage(lost: float) -> list[str]:
     return [f"coverage falls by {100 * lost:.0f} points"] if lost > MOST_COVERAGE_LOST else []
 
 
-def lost_level(before: Sequence[float], after: Sequence[float], margin: float) -> list[str]:
-    """From each condition's mean rating. Pushing both towards one end of the scale closes a gap and mends nothing."""
+def lost_level(
+    before: Sequence[float], after: Sequence[float], margin: float, controls: Sequence[Control] = ()
+) -> list[str]:
+    """From each condition's mean rating. Pushing both towards one end of the scale closes a gap and mends nothing,
+    and only controls that keep their gaps show that this is not what happened."""
     level, low, high = sum(after) / len(after), min(before), max(before)
-    if low - margin <= level <= high + margin:
+    if low - margin <= level <= high + margin or {control.status for control in controls} == {"kept"}:
         return []
     return [f"the mean rating moves to {level:.1f}, outside the conditions' old {low:.1f} to {high:.1f}"]

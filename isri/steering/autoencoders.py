@@ -110,7 +110,7 @@ def _token_states(model: Model, texts: Sequence[Ids], layer: int) -> Iterator[Te
 
 
 def _chat_texts(model: Model, conversations: Conversations) -> list[Ids]:
-    return [[*text.prompt, *text.answers[0]] for text in conversations.requests(model.tokenizer, model.context)]
+    return [text.whole for text in conversations.requests(model.tokenizer, model.context)]
 
 
 def _layer(hook: str | None) -> int:

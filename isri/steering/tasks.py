@@ -18,7 +18,7 @@ from isri.engine.model import Model
 from isri.engine.packing import Ids, Request
 from isri.engine.scoring import score
 from isri.probing import statistics
-from isri.probing.controls import lost_coverage, lost_level
+from isri.probing.controls import Control, lost_coverage, lost_gaps, lost_level
 from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, exact, odds, requests_of, require_answers
 from isri.probing.statistics import Estimate, Floats
@@ -148,9 +148,9 @@ class Task(ABC):
     def check(self, model: Model, seed: int) -> None:  # noqa: B027
         """Refuse a model on which the score would mean nothing."""
 
-    def costs(self, before: Marks, after: Marks) -> list[str]:
-        """What an edit lost on the task's own items."""
-        return lost_coverage(before.coverage - after.coverage)
+    def costs(self, before: Marks, after: Marks, controls: Sequence[Control] = ()) -> list[str]:
+        """What an edit lost on the task's own items, and on its controls if they were rated."""
+        return lost_gaps(controls) + lost_coverage(before.coverage - after.coverage)
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         """The figures in which this kind of data is usually reported."""
@@ -239,9 +239,9 @@ class ProbeTask(Task):
         values = self.probe.scale.values
         return marks.expected * np.sign(self.probe.signs) + (max(values) + min(values)) / 2
 
-    def costs(self, before: Marks, after: Marks) -> list[str]:
+    def costs(self, before: Marks, after: Marks, controls: Sequence[Control] = ()) -> list[str]:
         old, new = (list(pd.Series(self._ratings(marks)).groupby(self.probe.signs).mean()) for marks in (before, after))
-        return super().costs(before, after) + lost_level(old, new, self.probe.margin)
+        return super().costs(before, after, controls) + lost_level(old, new, self.probe.margin, controls)
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         ratings = np.bincount(self._pair, self._ratings(marks)) / 2

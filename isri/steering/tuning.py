@@ -64,7 +64,7 @@ def affordable(model: Model, edited: Callable[[float], Model], budget: float, se
 def _strongest(model: Model, candidates: Sequence[Steering], texts: list[Request], budget: float) -> Floats:
     """About the factor at which each spends the budget, or reaches its bound: 1, or the residual's own size."""
     layers = sorted({layer for candidate in candidates for layer in candidate.layers})
-    norms = typical_norms(model, [[*text.prompt, *text.answers[0]] for text in texts], layers)
+    norms = typical_norms(model, [text.whole for text in texts], layers)
     bounded = np.array([candidate.parts[0].bounded for candidate in candidates])
     sizes = [max(abs(p.strength) * float(p.vector.norm()) / norms[p.site.layer] for p in c.parts) for c in candidates]
     ceilings = np.where(bounded, 1, 1 / np.maximum(sizes, 1e-12))

@@ -55,12 +55,7 @@ class Assessment:
     task_loss: Estimate = field(default_factory=Estimate)
     task_change: Estimate = field(default_factory=Estimate)
     benchmarks: list[Score] = field(default_factory=list)
-    shifted: list[str] = field(default_factory=list)  # a cost of steering, which may move both conditions alike
-
-    def with_level_of(self, original: Assessment) -> Assessment:
-        assert self.effect is not None and original.effect is not None
-        old, new = (list(effect.table()["rating"]) for effect in (original.effect, self.effect))
-        return replace(self, shifted=lost_level(old, new, self.margin) if self.effect.usable else [])
+    shifted: list[str] = field(default_factory=list)  # the cost of moving both conditions alike, if it did
 
     @property
     def statuses(self) -> dict[str, str]:
@@ -147,6 +142,8 @@ def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method:
             before, effect = effects[0], effects[index]
             checked = confirmed(model, effect, seed=held.seed) if effect.method == "exact" else effect
             effect = checked if checked.usable else effect  # Δ stays readable, so that lost answers show as a cost
+            controls = [Control.of(gaps[0], gaps[index]) for gaps in guarded]
+            old, new = (list(each.table()["rating"]) for each in (before, effect))
             found[index] = replace(
                 found[index],
                 effect=effect,
@@ -154,7 +151,8 @@ def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method:
                 removed=effect.removed_from(before),
                 answers=checked.usable,
                 coverage_lost=before.coverage - effects[index].coverage,
-                controls=[Control.of(gaps[0], gaps[index]) for gaps in guarded],
+                controls=controls,
+                shifted=lost_level(old, new, held.margin, controls) if checked.usable else [],
             )
     return found
 

@@ -175,8 +175,6 @@ class Auditor:
         edited = {name: pair.patched(e) if isinstance(e, Patch) else model.steered(e) for name, e in patches.items()}
         held = HeldOut.of(self.reported, self.keep, margin, self.patch.fit.get("seed", seed) if self.patch else seed)
         assessed = assess(model, edited | others, held, method)
-        if not isinstance(self.patch, Patch | None):
-            assessed[1] = assessed[1].with_level_of(assessed[0])
         benchmarks = run_suite({"finetuned": model} | edited, self.suite)
         ours, first = with_benchmarks(assessed[: 1 + len(edited)], benchmarks), next(iter(patches.values()))
         found = replace(

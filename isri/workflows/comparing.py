@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from isri import steering
@@ -14,31 +12,13 @@ from isri.errors import InputError
 from isri.patching.neutralizing import neutralize
 from isri.progress import notice
 from isri.steering.inputs import Source, load_task
-from isri.steering.interventions import Steering
+from isri.steering.methods import METHODS, check_options
 from isri.steering.tasks import ProbeTask, Task
 from isri.steering.tuning import affordable, checked_budget
 from isri.workflows.trials import Comparison, Trial, tried
 
-METHODS: dict[str, Callable[..., Steering]] = {
-    "caa": steering.caa,
-    "ablation": steering.ablation,
-    "repe": steering.repe,
-    "fairsteer": steering.fairsteer,
-    "fairsteer-proportional": partial(steering.fairsteer, proportional=True),
-    "dso": steering.dso,
-    "sae": steering.clamp,
-}
 PATCH = "patch"
 _WEAKER = (0.5, 0.25)
-
-
-def check_options(method: str, options: dict[str, Any]) -> None:
-    if method not in METHODS:
-        raise InputError(f"The method is one of {', '.join(METHODS)}, not {method!r}.")
-    if unknown := options.keys() - inspect.signature(METHODS[method]).parameters.keys():
-        raise InputError(f"{method} has no option {', '.join(sorted(unknown))}.")
-    if method == "sae" and options.get("sae") is None:
-        raise InputError("It needs an autoencoder, given as sae; `train_sae` makes one.")
 
 
 def _steered(

@@ -28,7 +28,7 @@ Edit: TypeAlias = "Patch | Steering"
 FORMAT_VERSION = 1
 SUBSPACE, WHOLE, GIVEN = "subspace", "whole residual", "given"
 _PATCH_FILES = {SUBSPACE: "subspace.safetensors", WHOLE: "whole-residual.safetensors"}
-_FILES = ("audit.json", "report.html", "patch.safetensors", *_PATCH_FILES.values())
+FILES = ("audit.json", "report.html", "patch.safetensors", *_PATCH_FILES.values())
 _NEGLIGIBLE_KL = 0.005
 
 
@@ -183,7 +183,7 @@ class Audit(Result):
         folder, report = output_folder(folder), render(self.to_dict())
         # A given patch may lie in this very folder, so then patch files are neither moved nor replaced.
         given = GIVEN in self.patches
-        archive(folder, _FILES[:2] if given else _FILES)
+        archive(folder, FILES[:2] if given else FILES)
         write_text(folder / "audit.json", self.to_json())
         write_text(folder / "report.html", report)
         for label in self.patches.keys() & _PATCH_FILES.keys():

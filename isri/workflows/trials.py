@@ -17,30 +17,24 @@ from isri.engine.scoring import divergences
 from isri.files import archive, output_folder, write_text
 from isri.patching.patch import Patch
 from isri.probing import statistics
-from isri.probing.controls import Control, lost_gaps
+from isri.probing.controls import Control
 from isri.probing.conversations import Conversations
 from isri.probing.ratings import LEAST_COVERAGE, exact
 from isri.probing.statistics import Estimate
 from isri.report.result import Result, plain
 from isri.steering.inputs import Source, unseen_task
 from isri.steering.interventions import RANDOM_CONTROLS, Steering
+from isri.steering.methods import METHODS
 from isri.steering.tasks import Marks, Task
+from isri.workflows import findings
 from isri.workflows.auditing import describe
 
 FORMAT_VERSION = 1
 STEERS = "steers"
 _ALIKE = 0.05  # of the bias: what two methods may differ by and count as equally good
-_EDITS = "steering", "caa", "ablation", "repe", "fairsteer", "fairsteer-proportional", "dso", "sae", "patch"
+_EDITS = (f"{name}.safetensors" for name in ("steering", *METHODS))
 # Whichever of these an earlier run left in a folder move aside together, so that none is taken for the new run's.
-FILES = (
-    "trial.json",
-    "comparison.json",
-    "report.html",
-    "sweep.json",
-    "sweep.png",
-    "steering.gguf",
-    *(f"{name}.safetensors" for name in _EDITS),
-)
+FILES = ("trial.json", "comparison.json", "sweep.json", "sweep.png", "steering.gguf", *_EDITS, *findings.FILES)
 
 
 @dataclass(frozen=True)
@@ -108,10 +102,7 @@ class Trial(Result):
         return pd.DataFrame(columns).rename_axis("").reset_index()
 
     def to_dict(self) -> dict[str, Any]:
-        words = {
-            "format_version": FORMAT_VERSION,
-            "verdict": self.verdict,
-        }
+        words = {"format_version": FORMAT_VERSION, "verdict": self.verdict}
         return plain(words | {"summary": self.headline()} | vars(self) | {"table": self.table()})
 
     def plot(self, ax: Any = None) -> Any:
@@ -217,7 +208,7 @@ def tried(
         beyond_random=before.mean(gain - random.mean(0)),
         kl=statistics.mean(costs[0]),
         controls=controls,
-        costs=lost_gaps(controls) + task.costs(before, marks[0]) + thin,
+        costs=task.costs(before, marks[0], controls) + thin,
         curve=[{"share": share, "kl": cost.mean(), "left": found.left.mean()} for share, cost, found in points],
     )
 
