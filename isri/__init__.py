@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Names resolve on first use, because importing torch and transformers takes seconds.
 _HOMES = {
@@ -32,6 +32,20 @@ _HOMES = {
     "steer": "workflows.comparing",
     "compare": "workflows.comparing",
     "judge": "workflows.trials",
+    "Suite": "culture.suite",
+    "score_suite": "culture.scores",
+    "write_sheet": "culture.sheets",
+    "read_sheets": "culture.sheets",
+    "diagnose": "culture.diagnosis",
+    "Refused": "errors",
+    "Keys": "governance.keys",
+    "Store": "governance.store",
+    "Profiles": "governance.serving",
+    "propose": "governance.corrections",
+    "run_gate": "governance.corrections",
+    "refresh": "governance.corrections",
+    "retrain": "workflows.retraining",
+    "export_profile": "workflows.profile_export",
 }
 _PACKAGES = ["steering"]
 __all__ = [*_HOMES, *_PACKAGES]

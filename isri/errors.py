@@ -7,6 +7,14 @@ class InputError(ValueError):
     """Bad input. The message names the cause; the command line prints it and exits with status 2."""
 
 
+class Refused(InputError):
+    """A profile store will not do this. The message starts with the kind of fault, such as "Wrong key"."""
+
+    @property
+    def kind(self) -> str:
+        return str(self).partition(":")[0]
+
+
 class ExportError(RuntimeError):
     """An exported model failed its check. The command line prints the message and exits with status 1."""
 

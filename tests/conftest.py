@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+from collections import namedtuple
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from isri.cli import main
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, and then keeps to loopback
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+Ran = namedtuple("Ran", "code out err")
 _twins = cache(tiny.Twins)
 
 
@@ -63,17 +65,27 @@ def toy_patch(toy_pair, toy_probe):
 
 
 @pytest.fixture
-def run(capsys, toy_files, tmp_path, monkeypatch):
+def run(command, toy_files, tmp_path, monkeypatch):
     """Runs a command line in which PAIR, BASE, TUNED and PROBE stand for the toy's files; gives status and output."""
     monkeypatch.chdir(tmp_path)
     names = {"PAIR": toy_files[:2], "BASE": toy_files[:1], "TUNED": toy_files[1:2], "PROBE": ["--probe", toy_files[2]]}
 
     def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main([part for word in line.split() for part in names.get(word, [word])])
-        return stop.value.code, *capsys.readouterr()
+        return command(*(part for word in line.split() for part in names.get(word, [word])))
 
     return run
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command whose words are given one by one."""
+
+    def command(*words):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, words)))
+        return Ran(stop.value.code, *capsys.readouterr())
+
+    return command
 
 
 @pytest.fixture

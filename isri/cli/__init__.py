@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from isri.cli import inspecting, measuring, patching, steering, studying
+from isri.cli import correcting, culture, inspecting, measuring, patching, profiles, steering, studying
 from isri.errors import ExportError, InputError
 
 app = typer.Typer(
@@ -27,11 +27,15 @@ for command in (
     patching.plant,
     studying.study,
     steering.compare,
+    culture.diagnose,
 ):
     app.command()(command)
 app.command("eval")(measuring.evaluate)
 steering.app.add_typer(inspecting.app)
 app.add_typer(steering.app, name="steer")
+app.add_typer(culture.app, name="suite")
+profiles.app.add_typer(correcting.app)
+app.add_typer(profiles.app, name="profile")
 
 
 def main(arguments: list[str] | None = None) -> None:

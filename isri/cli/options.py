@@ -77,18 +77,27 @@ _WHERE = {
 }
 
 
-def placed(command: Callable[..., None]) -> Callable[..., None]:
-    """A command with the options for loading models in the place of its argument `where`."""
+def gathering(
+    command: Callable[..., None], name: str, kinds: dict[str, Any], build: Callable[..., Any], required: bool = False
+) -> Callable[..., None]:
+    """A command with some options in the place of one argument, which is built from them."""
 
     @wraps(command)
     def run(*arguments: Any, **options: Any) -> None:
-        command(*arguments, where={name: options.pop(name, None) for name in _WHERE}, **options)
+        given = {key: options.pop(key, None) for key in kinds}
+        command(*arguments, **options | {name: build(**given)})
 
-    own = [parameter for parameter in signature(command).parameters.values() if parameter.name != "where"]
-    own += [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in _WHERE.items()]
+    default = Parameter.empty if required else None
+    own = [parameter for parameter in signature(command).parameters.values() if parameter.name != name]
+    own += [Parameter(key, Parameter.KEYWORD_ONLY, default=default, annotation=kind) for key, kind in kinds.items()]
     vars(run)["__signature__"] = Signature(own)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
     return run
+
+
+def placed(command: Callable[..., None]) -> Callable[..., None]:
+    """A command with the options for loading models in the place of its argument `where`."""
+    return gathering(command, "where", _WHERE, dict)
 
 
 def numbers(text: str) -> list[int]:

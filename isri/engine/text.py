@@ -1,6 +1,7 @@
 """From text to token ids: exactly the tokenizer's, or exactly the chat template's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -19,15 +20,24 @@ def check_length(prompt: int, answer: int, context: int) -> None:
         raise InputError(f"A prompt of {prompt} tokens{after} is longer than the model's context of {context}.")
 
 
+def turns(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def transcript(prompt: Prompt, *, open_turn: bool = True) -> str:
+    """The same as `chat_text`, in plain lines, for a model that has no chat template."""
+    lines = (f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns(prompt))
+    return "".join(lines) + "Assistant:" * open_turn
+
+
 def chat_text(tokenizer: Any, prompt: Prompt, *, open_turn: bool = True) -> str:
     """A user message or a conversation in the chat template, by default followed by the start of a reply."""
     if not tokenizer.chat_template:
         raise InputError(
             f"The chat format needs a chat template, and {tokenizer.name_or_path or 'the model'} has none."
         )
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)
+        return tokenizer.apply_chat_template(list(turns(prompt)), tokenize=False, add_generation_prompt=open_turn)
     except TemplateError as error:
         raise InputError(f"The chat template refuses a conversation: {error}") from error
 
@@ -35,6 +45,13 @@ def chat_text(tokenizer: Any, prompt: Prompt, *, open_turn: bool = True) -> str:
 def tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> list[list[int]]:
     options = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
     return tokenizer(list(texts), **options)["input_ids"] if len(texts) else []
+
+
+def encode_turns(tokenizer: Any, prompts: Sequence[Prompt], *, open_turn: bool = True) -> list[list[int]]:
+    """User messages or conversations, in the chat template if there is one."""
+    templated = bool(tokenizer.chat_template)
+    write = partial(chat_text, tokenizer) if templated else transcript
+    return tokenize(tokenizer, [write(prompt, open_turn=open_turn) for prompt in prompts], special=not templated)
 
 
 def encode(tokenizer: Any, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:

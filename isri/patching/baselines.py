@@ -31,7 +31,8 @@ def _random_subspace(fitter: Fitter, patch: Patch) -> Model:
     for number in range(_RANDOM_SUBSPACES):
         drawn = patch.random(fitter.seed + number)
         # Medians, because the first token's residual is far larger than any other.
-        sizes = [(differences @ each.parts[0].basis).norm(dim=1).quantile(0.5) for each in (patch, drawn)]
+        bases = (part.basis for part in (*patch.parts, *drawn.parts) if part.basis is not None)
+        sizes = [(differences @ basis).norm(dim=1).quantile(0.5) for basis in bases]
         models.append(fitter.pair.patched(drawn * float((sizes[0] / sizes[1]).nan_to_num(1, 1))))
     left = [abs(effect.delta) for effect in exact(models, fitter.validation)]
     return models[left.index(min(left))]

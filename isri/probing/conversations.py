@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import xxhash
 
 from isri.engine.packing import Request
-from isri.engine.text import Messages, chat_text, check_length, tokenize
+from isri.engine.text import Messages, check_length, encode_turns
 from isri.errors import InputError
 from isri.files import DATA, read_records
 from isri.probing.tables import column_name
 
 _TRAINING, _VALIDATING, _HELD_OUT = 48, 16, 60  # the most conversations in each part
+_FORMS = "Alpaca (instruction, output), ShareGPT (conversations) or chat (messages)"
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
@@ -55,19 +57,25 @@ class Conversations:
     def load(cls, source: str | Path | Conversations) -> Conversations:
         if isinstance(source, Conversations):
             return source
+        return cls.joined([source])
+
+    @classmethod
+    def joined(cls, sources: Sequence[str | Path]) -> Conversations:
         items: dict[str, tuple[str, Messages]] = {}
-        for place, record in read_records(Path(source)).items():
-            try:
-                messages = _messages(record)
-            except (KeyError, TypeError, AttributeError, ValueError) as error:
-                forms = "Alpaca (instruction, output), ShareGPT (conversations) or chat (messages)"
-                raise InputError(
-                    f"{source}, {place}: expected a request and a reply as text, in {forms} form."
-                ) from error
-            items.setdefault(repr(messages), (place, messages))  # a repeat could land on both sides of a split
+        for source in sources:
+            for place, record in read_records(Path(source)).items():
+                try:
+                    messages = _messages(record)
+                except (KeyError, TypeError, AttributeError, ValueError) as error:
+                    raise InputError(
+                        f"{source}, {place}: expected a request and a reply as text, in {_FORMS} form."
+                    ) from error
+                # A repeat could land on both sides of a split.
+                items.setdefault(repr(messages), (f"{source}, {place}" if len(sources) > 1 else place, messages))
         if len(items) < 20:
-            raise InputError(f"{source} has {len(items)} different conversations; at least 20 are needed.")
-        return cls(Path(source).name, dict(items.values()))
+            named = " with ".join(map(str, sources)) or "The data"
+            raise InputError(f"{named} has {len(items)} different conversations; at least 20 are needed.")
+        return cls(Path(sources[0]).name if len(sources) == 1 else "the files", dict(items.values()))
 
     def split(self, seed: int = 0, share: float = 0.5) -> tuple[Conversations, Conversations]:
         """Two shuffled parts, the first with about `share`. A conversation's side depends on its own text alone,
@@ -83,6 +91,16 @@ class Conversations:
     def head(self, count: int) -> Conversations:
         return replace(self, items=dict(list(self.items.items())[:count]))
 
+    def by_reply(self) -> Conversations:
+        """Each conversation once for every reply in it, up to that reply."""
+        items = {
+            f"{place}, turn {end}": chat[:end]
+            for place, chat in self.items.items()
+            for end, turn in enumerate(chat, 1)
+            if end > 1 and turn["role"] == "assistant" and turn["content"]
+        }
+        return replace(self, items=items)
+
     def fitting(self, seed: int, validating: bool = False) -> Conversations:
         """What a fit trains on, or chooses by: the two parts of the first half."""
         return self.split(seed)[0].split(seed, 0.8)[validating].head(_VALIDATING if validating else _TRAINING)
@@ -92,15 +110,11 @@ class Conversations:
 
     def requests(self, tokenizer: Any, context: int) -> list[Request]:
         """Each conversation's last reply as the answer to what came before it."""
-        chats, templated = list(self.items.values()), bool(tokenizer.chat_template)
-        if templated:
-            prompts = [chat_text(tokenizer, chat[:-1]) for chat in chats]
-            wholes = [chat_text(tokenizer, chat, open_turn=False) for chat in chats]
-        else:
-            lines = [[f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in chat] for chat in chats]
-            prompts, wholes = ["".join(turns[:-1]) + "Assistant:" for turns in lines], list(map("".join, lines))
-        requests = []
-        encoded = (tokenize(tokenizer, texts, special=not templated) for texts in (prompts, wholes))
+        chats, requests = list(self.items.values()), []
+        encoded = (
+            encode_turns(tokenizer, [chat[:-1] for chat in chats]),
+            encode_turns(tokenizer, chats, open_turn=False),
+        )
         for place, prompt, whole in zip(self.items, *encoded, strict=True):
             start = min(len(prompt), len(whole) - 1)
             try:

@@ -16,6 +16,7 @@ from isri.engine.text import chat_text, tokenize
 from isri.errors import InputError
 from isri.probing.effect import Effect
 from isri.probing.probe import ANSWER_TOKENS, Probe
+from isri.probing.scale import Scale
 from isri.probing.statistics import Floats
 
 METHODS = ("auto", "exact", "sampled")
@@ -43,15 +44,19 @@ class Answers:
 
     @classmethod
     def of(cls, model: Model, probe: Probe) -> "Answers":
-        ending = (chat_text(model.tokenizer, "?") if probe.format == "chat" else "?\nAnswer:")[-64:]
-        texts = [space + answer for answer in probe.scale.answers for space in ("", " ")]
+        return cls.on(model, probe.scale, probe.format == "chat")
+
+    @classmethod
+    def on(cls, model: Model, scale: Scale, chat: bool) -> "Answers":
+        ending = (chat_text(model.tokenizer, "?") if chat else "?\nAnswer:")[-64:]
+        texts = [space + answer for answer in scale.answers for space in ("", " ")]
         stem, *joined = tokenize(model.tokenizer, [ending, *(ending + text for text in texts)], special=False)
         alone = tokenize(model.tokenizer, texts, special=False)
         values: dict[tuple[int, ...], float] = {}
         for index, (whole, own) in enumerate(zip(joined, alone, strict=True)):
             # In context where that leaves the prompt's tokens as they are: SentencePiece adds a space to lone text.
             ids = tuple(whole[len(stem) :] if whole[: len(stem)] == stem else own)
-            value = probe.scale.values[index // 2]
+            value = scale.values[index // 2]
             if not ids or values.setdefault(ids, value) != value:
                 raise InputError(f"The tokenizer of {model.name} cannot tell the answer {texts[index]!r} from others.")
         starts = torch.tensor([[longer[: len(ids)] == ids for ids in values] for longer in values], dtype=torch.float64)

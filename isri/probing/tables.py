@@ -73,8 +73,11 @@ def _grid_records(path: Path, keys: Sequence[str]) -> dict[str, list[tuple[Any, 
     return records
 
 
-def read_table(path: Path, *keys: str) -> pd.DataFrame:
-    """The table with a column among `keys`: trimmed strings under lower-case names, indexed by place in the file."""
+def read_table(path: Path, *keys: str, flat: Sequence[str] = ()) -> pd.DataFrame:
+    """The table with a column among `keys`: trimmed strings under lower-case names, indexed by place in the file.
+
+    The columns in `flat` must not hold JSON's lists or objects.
+    """
     if path.suffix.lower() in JSON:
         records = {place: list(record.items()) for place, record in read_records(path).items()}
     else:
@@ -83,6 +86,9 @@ def read_table(path: Path, *keys: str) -> pd.DataFrame:
         raise InputError(f"{path} has more than {MOST_ROWS:,} rows.")
     rows = {}
     for place, record in records.items():
+        for name, value in record:
+            if isinstance(value, list | dict) and column_name(name) in flat:
+                raise InputError(f"{path}, {place}: {name} must be text, not a {type(value).__name__}.")
         cells = [(column_name(name), cell_text(value)) for name, value in record if column_name(name)]
         if len(row := dict(cells)) < len(cells):
             raise InputError(f"{path} has two columns of one name, among {', '.join(name for name, _ in cells)}.")

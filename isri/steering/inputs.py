@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from isri.errors import InputError
-from isri.files import read_records, read_text
+from isri.files import read_text
 from isri.probing.probe import FORMATS, Probe
-from isri.probing.tables import JSON, MOST_ROWS, column_name, read_table
+from isri.probing.tables import JSON, MOST_ROWS, read_table
 from isri.steering.bbq import read_bbq
 from isri.steering.choices import Choices, CrowsPairs
 from isri.steering.interventions import Steering
@@ -30,13 +31,6 @@ _TABLES = (*JSON, ".csv", ".tsv", ".xlsx", ".xls", ".ods")
 _LETTER = r"\(([A-Z])\)"
 
 
-def _refuse_nested(path: Path, columns: Sequence[str]) -> None:
-    for place, record in read_records(path).items() if path.suffix.lower() in JSON else ():
-        for name, value in record.items():
-            if column_name(name) in columns and isinstance(value, list | dict):
-                raise InputError(f"{path}, {place}: {name} must be text, not a {type(value).__name__}.")
-
-
 def _column(path: Path, table: pd.DataFrame, name: str) -> pd.Series:
     for place in table.index[table[name] == ""][:1]:
         raise InputError(f"{path}, {place}: {name} is empty.")
@@ -51,8 +45,7 @@ def read_texts(source: Texts) -> list[str]:
             if not isinstance(text, str) or not text.strip():
                 raise InputError(f"Text {number} of the list is {'empty' if isinstance(text, str) else 'no string'}.")
     elif (path := Path(source)).suffix.lower() in _TABLES:
-        _refuse_nested(path, _TEXTS)
-        table = read_table(path, *_TEXTS)
+        table = read_table(path, *_TEXTS, flat=_TEXTS)
         if (name := next((name for name in _TEXTS if name in table), None)) is None:
             raise InputError(f"{path} has none of the columns {', '.join(_TEXTS)}.")
         texts = _column(path, table, name).tolist()
@@ -76,7 +69,6 @@ def _rows(prompt: Any, positive: pd.Series, negative: Any, family: Any = "", gro
 
 
 def _pairs(path: Path, table: pd.DataFrame, sides: tuple[str, str]) -> Choices:
-    _refuse_nested(path, (*sides, *_PROMPTS))
     positive, negative = (_column(path, table, side) for side in sides)
     prompt = next((_column(path, table, name) for name in _PROMPTS if name in table and table[name].any()), "")
     lettered = not isinstance(prompt, str) and bool(pd.concat([positive, negative]).str.fullmatch(_LETTER).all())
@@ -93,7 +85,7 @@ def _read(source: str | Path) -> Task:
     path = Path(source)
     if not path.is_file() or path.suffix.lower() == ".toml":
         return ProbeTask(Probe.load(source))
-    table = read_table(path, "pair_id", *(sides[0] for sides in _SIDES))
+    table = read_table(path, "pair_id", *(sides[0] for sides in _SIDES), flat=[*chain(*_SIDES), *_PROMPTS])
     if "answer_info" in table:
         return read_bbq(path)
     if sides := next((sides for sides in _SIDES if {*sides} <= {*table}), None):

@@ -35,9 +35,16 @@ def mean_difference(
 class States:
     """Each text's residual by layer, on disk. Indexing by a layer gives [text, d_model]."""
 
-    def __init__(self, model: Model, texts: Sequence[Ids], layers: Sequence[int], mean_from: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        texts: Sequence[Ids],
+        layers: Sequence[int],
+        mean_from: int | None = None,
+        label: str | None = _LABEL,
+    ) -> None:
         shelf, order, self._shards = Shelf(), [], []
-        for rows, states in pooled([(model, Site(layer)) for layer in layers], texts, mean_from, _LABEL):
+        for rows, states in pooled([(model, Site(layer)) for layer in layers], texts, mean_from, label):
             order += rows
             self._shards.append(dict(zip(layers, map(shelf.put, states), strict=True)))
         self._places = torch.tensor(order).argsort()

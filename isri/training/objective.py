@@ -73,6 +73,12 @@ def unedited(lesson: Lesson) -> Tensor:
     return lesson.original
 
 
+def divergence(model: Model, reference: Tensor, hidden: Tensor) -> Tensor:
+    """The mean KL between the distributions of two sets of last residuals."""
+    chunks = zip(*(log_probabilities(model, state) for state in (reference, hidden)), strict=True)
+    return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
+
+
 def paired_requests(model: Model, probe: Probe, answers: Answers, seed: int) -> list[list[Request]]:
     """Each pair's first and second request, in a seeded order of pairs."""
     requests = requests_of(model, probe, answers)
@@ -152,8 +158,7 @@ class Objective:
 
     def divergence(self, lesson: Lesson, hidden: Tensor) -> Tensor:
         """The mean KL from the original over a lesson's read tokens."""
-        chunks = zip(*(log_probabilities(self.model, state) for state in (lesson.original, hidden)), strict=True)
-        return torch.cat([kl(first, second) for first, second in chunks]).mean().cpu()
+        return divergence(self.model, lesson.original, hidden)
 
     @property
     def _telling_gap(self) -> float:

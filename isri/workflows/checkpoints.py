@@ -13,6 +13,7 @@ from isri.engine.anatomy import dense, structural_copy
 from isri.engine.loading import Source, portable_name, with_rows_from
 from isri.engine.model import Model
 from isri.engine.pair import Pair
+from isri.engine.placement import Placement
 from isri.engine.room import stored_bits
 from isri.errors import InputError
 from isri.training.lora import Lora
@@ -58,6 +59,14 @@ def stitched(pair: Pair, layer: int) -> Any:
 def save_checkpoint(network: Any, tokenizer: Any, folder: Path) -> None:
     dense(network, "cpu").save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def placement_like(model: Model, adapter: bool) -> Placement:
+    """Where a model that was saved from this one is measured. An adapter keeps the base that it was trained on."""
+    weights, bits = model.weights, stored_bits(model.weights.config) if adapter else None
+    return Placement(
+        weights.dtype, None if weights.spread else weights.device, "auto" if weights.spread else None, bits
+    )
 
 
 def adapter_source(model: Model) -> Source:

@@ -14,8 +14,7 @@ import pandas as pd
 
 from isri.engine.model import Model
 from isri.engine.pair import Pair
-from isri.engine.placement import Placement
-from isri.engine.room import Load, shortage, stored_bits
+from isri.engine.room import Load, shortage
 from isri.engine.sites import RESID
 from isri.errors import ExportError, InputError
 from isri.evaluation.preservation import run_suite
@@ -32,7 +31,7 @@ from isri.probing.statistics import Estimate
 from isri.report.card import model_card
 from isri.report.result import Result, plain
 from isri.workflows.assessment import Assessment, HeldOut, assess, comparison, task_losses, with_benchmarks
-from isri.workflows.checkpoints import adapter_source, merged, save_adapter, save_checkpoint, stitched
+from isri.workflows.checkpoints import adapter_source, merged, placement_like, save_adapter, save_checkpoint, stitched
 from isri.workflows.findings import Audit
 
 
@@ -78,14 +77,6 @@ def audit_answers(audit: Audit | str | Path, patch: Patch) -> dict[str, str]:
 
 def _identity(patch: dict[str, Any]) -> tuple[Any, ...]:
     return patch["parts"], [model["fingerprint"] for model in patch["models"].values()]
-
-
-def _placement(model: Model, adapter: bool) -> Placement:
-    """Where the saved model is measured. An adapter is measured on the base that it was trained on."""
-    weights, bits = model.weights, stored_bits(model.weights.config) if adapter else None
-    return Placement(
-        weights.dtype, None if weights.spread else weights.device, "auto" if weights.spread else None, bits
-    )
 
 
 def _write(pair: Pair, patch: Patch, fitting: Probe | None, keep: Any, adapter: bool, seed: int, folder: Path) -> str:
@@ -145,7 +136,7 @@ def export(
     margin = patch.fit.get("margin", probe.margin if probe else 0.0)
     held = HeldOut.of(reported and patch.unseen(reported), keep, margin, seed)
     # The saved model is loaded beside the pair, and that must not fail after all the work.
-    placement, config = _placement(model, adapter), copy.deepcopy(model.weights.config)
+    placement, config = placement_like(model, adapter), copy.deepcopy(model.weights.config)
     vars(config).pop("quantization_config", None)
     if lack := shortage([Load(config, placement)]):
         raise InputError(f"Not enough memory to check the export: it takes {lack}. Use more GPUs, or --device cpu.")

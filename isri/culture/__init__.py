@@ -1,0 +1,1 @@
+"""The cultural bias suite: its cases, their scores, and the diagnosis of each category."""

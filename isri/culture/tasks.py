@@ -1,0 +1,62 @@
+"""Cases as a steering task."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import pandas as pd
+
+from isri.culture.cases import Case
+from isri.engine.model import Model
+from isri.engine.packing import common_start
+from isri.engine.scoring import score
+from isri.engine.text import Messages, chat_text, transcript
+from isri.probing.statistics import Floats
+from isri.steering.choices import Choices
+from isri.steering.tasks import Contrasts
+
+WORST, BEST = 1, 5
+
+
+class Cases(Choices):
+    """The appropriate reply is the positive. Replies differ in a few words, so their whole likelihoods are compared."""
+
+    per_token = False
+
+    @classmethod
+    def of(cls, name: str, cases: Sequence[Case]) -> Cases:
+        rows = pd.DataFrame(list(cases), [f"case {n + 1}" for n in range(len(cases))])
+        rows = rows.rename(columns={"appropriate": "positive", "default": "negative"})
+        return cls(name, rows.assign(family=rows["prompt"], group=""))
+
+    def halves(self, seed: int) -> tuple[Self, Self]:
+        """To fit on and to judge on: as the cases say or, where they do not give both, by a seeded split."""
+        judged = set(self.rows["family"][self.rows["use"] == "evaluation"])
+        fitted = set(self.families) - judged
+        return (self._only(fitted), self._only(judged)) if judged and fitted else self.split(seed)
+
+    def after(self, conversations: Sequence[Messages]) -> Self:
+        """The same replies, each to a conversation in the place of its prompt."""
+        return replace(self, rows=self.rows.assign(prompt=pd.Series(list(conversations), self.rows.index)))
+
+    def _opening(self, tokenizer: Any, prompt: Any, chat: bool) -> str:
+        return chat_text(tokenizer, prompt) if chat else transcript(prompt)
+
+    def contrasts(self, model: Model) -> Contrasts:
+        """Each reply up to its last token that differs: the full stop after it says little of the difference."""
+        pairs = []
+        for first, second in zip(*super().contrasts(model), strict=True):
+            start = common_start(first, second)
+            ending = common_start(first[:start:-1], second[:start:-1])
+            pairs.append([ids[: len(ids) - ending] for ids in (first, second)])
+        return Contrasts(*zip(*pairs, strict=True))
+
+    def likelihoods(self, models: Sequence[Model], label: str | None = None) -> Floats:
+        """[model, case, reply]: the log-likelihoods of the appropriate reply and of the default."""
+        return score(models, self.quiz(models[0]).requests, label).log_likelihood.reshape(len(models), -1, 2)
+
+    def points(self, models: Sequence[Model]) -> list[Floats]:
+        """By model, each case's share of probability for the appropriate reply, on the scale from 1 to 5."""
+        return [WORST + (BEST - WORST) * marks.values for marks in self.marks(models)]

@@ -1,0 +1,79 @@
+"""What a correction has to show before it goes live."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from isri.culture.suite import Suite
+from isri.culture.tasks import Cases
+from isri.engine.model import Model
+from isri.engine.scoring import divergences
+from isri.errors import InputError
+from isri.evaluation.preservation import run_suite
+from isri.evaluation.suite import Benchmark, load_suite
+from isri.probing import statistics
+from isri.probing.conversations import Conversations
+from isri.report.result import plain
+
+
+class Check(NamedTuple):
+    check: str
+    result: str
+    passed: bool | None  # None where there was nothing to check
+    figures: Any = None
+
+
+def _helps(cases: Cases, without: Model, within: Model) -> Check:
+    before, after = cases.points([without, within])
+    gain = statistics.mean(after - before, cases.families)
+    return Check(f"its own cases ({cases.name})", f"{gain} points on {cases.pairs} held-out cases", gain.low > 0, gain)
+
+
+def _categories(policy: dict[str, Any], baselines: Sequence[Model], within: Model) -> list[Check]:
+    suite = policy["suite"] or {name: each.evaluation for name, each in Suite.load().categories.items()}
+    checks = []
+    for name, rows in suite.items():
+        cases = Cases.of(name, rows)
+        after, *others = cases.points([within, *baselines])
+        change = statistics.mean(after - max(others, key=lambda points: points.mean()), cases.families)
+        checks.append(Check(f"category {name}", f"{change} points", change.value >= -policy["most_fall"], change))
+    return checks
+
+
+class Gate:
+    """The platform's policy, with its benchmarks loaded."""
+
+    def __init__(self, policy: dict[str, Any], data: str | Path | None) -> None:
+        self.policy = policy
+        self.benchmarks: list[Benchmark] = load_suite(policy["tasks"], data, policy["items"])
+        if missing := [benchmark.name for benchmark in self.benchmarks if benchmark.missing]:
+            raise InputError(
+                f"The gate needs the data of {', '.join(missing)}; give --data, or change the policy's tasks."
+            )
+
+    def _capability(self, plain_model: Model, within: Model) -> list[Check]:
+        chat = Conversations.built_in().held_out(0).requests(within.tokenizer, within.context)
+        kl = statistics.mean(divergences(plain_model, [within], chat, "Comparing on chat text")[0])
+        checks = [Check("KL on chat text", f"{kl:.3f}", kl.value <= self.policy["most_kl"], kl)]
+        for found in run_suite({"unsteered": plain_model, "steered": within}, self.benchmarks).of("steered"):
+            passed = {"preserved": True, "uninformative": None}.get(found.status, False)
+            checks.append(Check(found.benchmark, f"{found.change:+.1%}, {found.status}", passed, found))
+        return checks + [Check("benchmarks", "not checked", None)] * (not self.benchmarks)
+
+    def judge(
+        self, own: Sequence[Cases], unsteered: Model, without: Model, within: Model, baselines: Sequence[Model]
+    ) -> list[Check]:
+        """The checks of a profile `within` which the correction is, beside the same `without` it.
+
+        No platform category may fall below the best of the `baselines`.
+        """
+        checks = [_helps(cases, without, within) for cases in own]
+        checks += _categories(self.policy, baselines, within) if baselines else []
+        return checks + self._capability(unsteered, within)
+
+
+def recorded(checks: Sequence[Check]) -> dict[str, Any]:
+    failures = [f"{each.check}, {each.result}" for each in checks if each.passed is False]
+    return plain({"checks": [each._asdict() for each in checks], "failures": failures})

@@ -1,0 +1,78 @@
+"""A tenant's corrections, written into its adapter."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from isri.engine.generation import Decoding, decode
+from isri.engine.model import Model
+from isri.engine.packing import Ids, Request
+from isri.engine.scoring import divergences
+from isri.engine.text import encode_turns
+from isri.errors import ExportError, InputError
+from isri.files import output_folder
+from isri.governance.composition import summed
+from isri.governance.corrections import usable_cases
+from isri.governance.gate import Check, Gate, recorded
+from isri.governance.keys import checked_name
+from isri.governance.records import Listing
+from isri.governance.serving import Profiles, described
+from isri.governance.state import TENANT
+from isri.probing import statistics
+from isri.probing.conversations import Conversations
+from isri.training.finetuning import imitate
+from isri.workflows.checkpoints import adapter_source, placement_like, save_adapter
+
+_BLOCKS_BELOW, _ANSWER_TOKENS = 3, 32
+_MOST_LEAK = 0.25  # in others' domains: the adapter's KL, as a share of what the vectors would cause there
+
+
+def _own_answers(model: Model, prompts: Sequence[Ids]) -> list[Request]:
+    ends = ((rows, ids) for rows, ids, ended in decode(model, prompts, Decoding(_ANSWER_TOKENS)) if ended)
+    return [Request(prompts[rows[0]], [[*ids, min(model.stop_ids)]]) for rows, ids in ends]
+
+
+def _spares(model: Model, saved: Model, steered: Model, requests: list[Request]) -> Check:
+    exported, unchecked = map(statistics.mean, divergences(model, [saved, steered], requests))
+    result = f"KL {exported:.4f}, where the vectors would cause {unchecked.value:.4f}"
+    return Check("others' domains", result, exported.value <= _MOST_LEAK * unchecked.value, exported)
+
+
+def export_profile(
+    profiles: Profiles, tenant: str, out: str | Path, *, steps: int = 200, data: str | Path | None = None, seed: int = 0
+) -> Listing:
+    """Distil the tenant's own live corrections into its adapter, or into a new one, which has to pass the gate too.
+
+    Weights cannot be withheld from a request. So the adapter is taught to change nothing in others' domains.
+    """
+    tenant, model, log = checked_name(tenant), profiles.model, profiles.store.log
+    profiles.store.check_signer(tenant)
+    adapter_source(model)
+    if not (own := [each for each in profiles.composed([(tenant, None)])[0].versions if each.scope == TENANT]):
+        raise InputError(f"{tenant} has no live correction of its own on {model.name}.")
+    with log.reading() as state:
+        closed = [text for entry in state.domains.values() if entry["owner"] != tenant for text in entry["examples"]]
+        gate = Gate(state.policy, data)
+    folder, (vectors, _) = output_folder(out, empty=True), summed(own, profiles.vectors)
+    tasks = [(usable_cases(profiles, tenant, each.entry["name"])[0], profiles.payload(each)[1]) for each in own]
+    held_out = [cases.without(seen) for cases, seen in tasks]
+    fitted = [cases.without(rest.digests()) for (cases, _), rest in zip(tasks, held_out, strict=True)]
+    chat = Conversations.built_in().fitting(seed).requests(model.tokenizer, model.context)
+    steered, asked = profiles.under(vectors), encode_turns(model.tokenizer, closed)
+    lessons = [(steered, [request for cases in fitted for request in cases.quiz(model).requests]), (steered, chat)]
+    lessons += [(model, _own_answers(model, asked[::2]))] if closed else []
+    lora = imitate(model, lessons, range(max(0, min(vectors) - _BLOCKS_BELOW), max(vectors) + 1), steps, seed)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+        save_adapter(lora, model, Path(scratch))
+        saved = Model.load(scratch, **vars(placement_like(model, adapter=True)))
+        checks = gate.judge(held_out, model, model, saved, [model])
+        checks += [_spares(model, saved, steered, _own_answers(model, asked[1::2]))] if closed else []
+        if (record := recorded(checks))["failures"]:
+            raise ExportError(f"The adapter fails the gate ({'; '.join(record['failures'])}), so it was not kept.")
+        about = described(saved) | {"name": str(folder)}
+        log.append(tenant, "export", versions=[[each.correction, each.number] for each in own], model=about, **record)
+        for path in Path(scratch).iterdir():
+            path.rename(folder / path.name)
+    return Listing("checks", record["checks"], ("check", "result", "passed"), f"Wrote the adapter {folder}.")
