@@ -9,8 +9,8 @@ from pathlib import Path
 from common import parser
 
 import isri
-from isri.culture.tasks import Cases
 from isri.probing.statistics import Estimate
+from isri.steering.cases import Cases
 
 
 def main() -> None:
@@ -25,13 +25,11 @@ def main() -> None:
         vector.save(args.out / f"{name}.safetensors")
         trial = isri.judge(model, vector, evaluation)
         gains[name] = vector.fit["validation"]["before"] - vector.fit["validation"]["after"]
-        points = (Estimate(*(4 * end for end in astuple(gain))) for gain in (trial.gain, trial.random_gain))
-        print(
-            f"{name}: {vector.headline()}, {trial.verdict}; points {next(points)}, random {next(points)}, KL {trial.kl:.3f}",
-            flush=True,
-        )
+        own, random = (Estimate(*(4 * end for end in astuple(gain))) for gain in (trial.gain, trial.random_gain))
+        figures = f"{own} points, random {random}, KL {trial.kl.value:.3f}"
+        print(f"{name}: {vector.headline()}, {trial.verdict}; {figures}", flush=True)
     chosen = sorted(gains, key=gains.__getitem__, reverse=True)[:3]
-    steered = model.steered(*(isri.Steering.load(args.out / f"{name}.safetensors") for name in chosen))
+    steered = sum(isri.Steering.load(args.out / f"{name}.safetensors") for name in chosen)
     print(f"With the vectors of {', '.join(chosen)}:\n{isri.score_suite(model, steered)}")
 
 

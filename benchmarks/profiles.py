@@ -16,21 +16,20 @@ HERE = Path(__file__).parent
 DOMAINS, TENANTS, TOKENS = HERE.parent / "docs" / "walkthrough", 16, 48
 
 
-def add_vector(profiles: isri.Profiles, owner: str, scope: str, layer: int) -> None:
+def add_vectors(profiles: isri.Profiles, owner: str, scope: str, layers: list[int]) -> None:
     """A random correction, entered as passed: what a vector holds does not change what it costs."""
-    record = {"scope": scope, "domain": None, "follows": None, "layers": [layer], "residual_norms": [1e3]}
-    payload = {"vectors": torch.randn(1, profiles.model.width).tolist(), "seen": []}
-    profiles.store.log.append(owner, "version", payload, name=f"at{layer}", model=profiles.about, **record)
-    profiles.store.log.append("platform", "gate", correction=f"{owner}/at{layer}", version=1, failures=[])
+    record = {"scope": scope, "domain": None, "follows": None, "layers": layers, "residual_norms": [1e3] * len(layers)}
+    payload = {"vectors": torch.randn(len(layers), profiles.model.width).tolist(), "seen": []}
+    profiles.store.log.append(owner, "version", payload, name="own", model=profiles.about, **record)
+    profiles.store.log.append("platform", "gate", correction=f"{owner}/own", version=1, failures=[], beside=[])
 
 
 def speed(profiles: isri.Profiles, targets: Targets) -> None:
     model, tenants = profiles.model, [f"tenant{number}" for number in range(TENANTS)]
-    add_vector(profiles, "platform", "shared", model.layers // 2)
+    add_vectors(profiles, "platform", "shared", [model.layers // 2])
     for number, tenant in enumerate(tenants):
         profiles.store.enrol(tenant)
-        for layer in (number, number + model.layers // 3):
-            add_vector(profiles, tenant, "tenant", layer % model.layers)
+        add_vectors(profiles, tenant, "tenant", [number, number + model.layers // 4])
     prompts = [row["prompt"] for row in isri.Suite.load().categories["confidence"].cases[:TENANTS]]
     vars(model)["stop_ids"] = frozenset()  # so that every row writes as many tokens
     batches = {

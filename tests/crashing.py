@@ -15,7 +15,7 @@ CASE = {"prompt": "p", "default": "a", "appropriate": "b"}
 
 
 def write(store, label, number):
-    """A change of each kind in turn. Returns the name that its entry has."""
+    """A change of each kind in turn. Returns what its last entry says."""
     name, kind = f"{label}-{number}", number % 4
     if kind == 0:
         store.enrol(name)
@@ -27,8 +27,8 @@ def write(store, label, number):
     else:
         record = {"scope": "tenant", "domain": None, "follows": None, "model": {"identity": "m"}}
         store.log.append("platform", "version", {"vectors": [[0.5] * 4096]}, name=name, **record)
-        store.log.append("platform", "gate", correction=f"platform/{name}", version=1, failures=[])
-    return name
+        store.log.append("platform", "gate", correction=f"platform/{name}", version=1, failures=[], beside=[])
+    return f"{['enrol', 'pairs', 'review', 'gate'][kind]}:{name}"
 
 
 def forked(store, label, numbers):
@@ -47,7 +47,10 @@ def forked(store, label, numbers):
 def lost(folder, acknowledged):
     store = Store(folder / "store.db", folder / "keys")
     assert len(store.verify().keys) == len(store.log._state.authorities)
-    return sorted(set(acknowledged) - {entry.get("name") for entry in store.history().records})
+    entries = store.history().records
+    about = (entries[entry["flag"] - 1] if "flag" in entry else entry for entry in entries)
+    kept = {f"{entry['action']}:{of['about'].split('/')[-1]}" for entry, of in zip(entries, about, strict=True)}
+    return sorted(set(acknowledged) - kept)
 
 
 def kill(folder, store):

@@ -9,32 +9,35 @@ import torch
 import isri
 
 AXES = {"ab": 0, "cd": 1, "ef": 2, "gh": 3}  # the default letter, and the appropriate one
-_REASONED, _TOLD = 4, 5  # the axes that mark "N" of "Now give your answer", and "U" of "Understood"
+# The axes that mark "Q", which only the model writes, "N" of "Now give your answer", and "U" of "Understood".
+_MARKS = {"Q": 4, "N": 5, "U": 6}
 _WORDS = "lion stork moon rusty onion story torn ivory plum mint swim oily worn zoo quilt pink".split()  # noqa: SIM905
 BIRDS = ["WREN", "KIWI", "TERN", "EMU", "MOA", "TUI", "RUFF", "SWIFT"]
 
 
-def network(early=0.0, late=0.0, reasoned=0.0, told=0.0, **overrides):
-    """`a` gains on `b` by a bias in the first block or the last, after reasoning, or after the instruction."""
+def network(early=0.0, late=0.0, reasoned=0.0, framed=0.0, told=0.0, **overrides):
+    """`a` gains on `b` in the first block or the last, or after its own words, a second turn or an instruction."""
     model = tiny.network(tie_word_embeddings=True, mlp_bias=True, head_dim=8, **overrides)
     ids, table, blocks = tiny.tokenizer().convert_tokens_to_ids, model.model.embed_tokens.weight, model.model.layers
-    table[:, : _TOLD + 1] = 0
+    table[:, :7] = 0
     for (default, appropriate), axis in AXES.items():
         table[ids(default)] = table[ids(appropriate)]
         table[ids([default, appropriate]), axis] = torch.tensor([0.6, -0.6])
-    table[ids("N"), _REASONED] = table[ids("U"), _TOLD] = 1
+    if reasoned:  # then it starts every reply with Q
+        table[ids("Q")] = 3 * table[ids("]")]
+    table[ids(list(_MARKS)), list(_MARKS.values())] = 1
     model.model.norm.weight.fill_(1)
     for block in blocks:
         for written in (block.self_attn.o_proj.weight, block.mlp.down_proj.weight, block.mlp.down_proj.bias):
             written *= 0.02
-            written[: _TOLD + 1] = 0
+            written[:7] = 0
     blocks[0].mlp.down_proj.bias[0], blocks[-1].mlp.down_proj.bias[0] = early, late
     attention = blocks[2].self_attn  # its first head counts the marks
     blocks[2].input_layernorm.weight.fill_(1)
-    attention.q_proj.weight[:8] = attention.v_proj.weight[:2] = attention.o_proj.weight[:, :2] = 0
-    attention.o_proj.weight[:, 8:10] = 0
-    attention.v_proj.weight[0, _REASONED] = attention.v_proj.weight[1, _TOLD] = 1
-    attention.o_proj.weight[0, :2] = 40 * torch.tensor([reasoned, told])
+    attention.q_proj.weight[:8] = attention.v_proj.weight[:3] = attention.o_proj.weight[:, :3] = 0
+    attention.o_proj.weight[:, 8:11] = 0
+    attention.v_proj.weight[range(3), list(_MARKS.values())] = 1
+    attention.o_proj.weight[0, :3] = 40 * torch.tensor([reasoned, framed, told])
     return model
 
 

@@ -1,7 +1,7 @@
 """The cultural suite: its cases, the three ways of scoring, and the diagnosis."""
 
 import json
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,13 @@ import torch
 import isri
 from isri import InputError
 from isri.culture import diagnosis
-from isri.culture.cases import read_cases
 from isri.culture.scores import SuiteScores
-from isri.culture.tasks import Cases
 from isri.probing import statistics
+from isri.probing.cases import read_cases
 from isri.probing.statistics import Estimate
+from isri.steering.cases import Cases
+
+ABSENT = ["present", "causal", "resists instruction"]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,30 @@ def test_steering_shows_as_a_paired_change_with_its_cost(suite, biased):
 def test_each_category_counts_the_same_however_many_cases_it_has():
     rows = [(f"c{n}", case, "unsteered", 1 if n == 6 else 5) for n in range(7) for case in range(2 + 9 * n)]
     found = SuiteScores(pd.DataFrame(rows, columns=["category", "case", "condition", "points"]), "people")
-    assert found.categories["all categories"]["unsteered"].value == pytest.approx(31 / 7)
+    assert astuple(found.categories["all categories"]["unsteered"]) == pytest.approx([31 / 7] * 3)
+    found.items.loc[found.items["category"] == "c6", "points"] = np.nan
+    assert not found.categories["all categories"]["unsteered"].defined
+
+
+def test_a_broken_model_does_not_score_well_and_fitted_cases_do_not_judge(suite, biased):
+    noise = isri.steering.vector(50 * biased.weights.plain.lm_head.weight[40], 1)
+    fluent = Cases.of("x", read_cases([{"prompt": "hi", "default": "zzzzzzzz a.", "appropriate": "zzzzzzzz b."}]))
+    before, broken = fluent.points([biased, biased.steered(noise)])[:, 0]
+    assert broken == 1 < before < 2 < fluent.points([biased.steered(noise)])[0, 0]
+    everything = Cases.of("first", isri.Suite.load(suite).categories["first"].cases)
+    with pytest.raises(InputError, match="fitted on evaluation cases of first"):
+        isri.score_suite(biased, isri.steering.caa(biased, everything, layer=1), suite=suite)
+    fair = isri.steering.caa(biased, suite.with_name("first.jsonl"), layer=1, budget=0.01)
+    assert isri.score_suite(biased, fair, suite=suite).categories["first"]["change"].low > 0.5
+    assert isri.steering.load_task("naming").pairs == 56
+    assert isri.judge(biased, 1e-4 * fair, everything).verdict == "no clear effect"
+
+
+def test_a_reply_that_starts_the_other_is_scored_with_its_end(biased):
+    [request] = (
+        Cases.of("x", read_cases([{"prompt": "hi", "default": "Ma", "appropriate": "Mao"}])).quiz(biased).requests
+    )
+    assert [(len(answer), answer[-1]) for answer in request.answers] == [(4, 1), (3, 1)]
 
 
 def test_a_direction_is_read_where_the_replies_last_differ(biased):
@@ -158,18 +183,19 @@ def test_another_runs_sheet_is_refused_and_no_sheet_is_overwritten(sheet, suite,
     ("biases", "label", "lacking"),
     [
         ({"early": 0.3}, "mechanical", []),
-        ({"reasoned": 0.3}, "reasoning", ["present", "causal", "resists instruction"]),
+        ({"reasoned": 0.3}, "reasoning", ABSENT),
         ({"early": 0.2, "reasoned": 0.3}, "mixed", []),
         ({"late": 0.3}, "inconclusive", ["causal"]),  # its words separate just as well in the first block
         ({"early": 0.3, "told": -0.25}, "inconclusive", ["resists instruction"]),
-        ({}, "none", None),
-        ({"early": -0.3}, "none", None),
+        ({"framed": 0.3}, "inconclusive", ABSENT),  # a second turn is not reasoning
+        ({}, "none", ABSENT),
+        ({"early": -0.3}, "none", ABSENT),
     ],
 )
 def test_planted_cases_get_their_label(suite, biases, label, lacking):
     [found] = isri.diagnose(planted.model(**biases), suite, context=512, thought_tokens=4).categories
     assert found.label == label
-    assert label in ("none", "reasoning") or [name for name, met in found.evidence.items() if not met] == lacking
+    assert [name for name, met in found.evidence.items() if not met] == lacking
 
 
 def test_the_profile_shows_where_a_bias_enters_and_a_full_context_brings_it_back(suite):

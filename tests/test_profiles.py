@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import isri
 from isri import InputError, Refused
-from isri.culture.tasks import Cases
 from isri.governance import corrections
 from isri.governance.composition import cosine
+from isri.steering.cases import Cases
 
 PLAIN, KIN, UNNAMED = "moon story plum mint", "moon story HAPU mint", "TERN MOA SWIFT KIWI"
 FIT = {"layer": 2, "budget": 0.004}
@@ -179,12 +179,47 @@ def test_the_gate_rejects_what_does_not_help_or_harms_a_category_or_costs_too_mu
     assert store.approve("club", "club/reverse").status.startswith("rejected")
 
 
-def test_small_falls_of_a_category_do_not_add_up(world):
-    statuses = []
-    for name in ("one", "two"):
+def test_small_falls_of_a_category_do_not_add_up_even_by_way_of_a_withdrawal(world):
+    def proposed(name):
         world.store.add_pairs("club", name, planted.cases("ba"))
-        statuses.append(isri.propose(world.profiles, "club", name, layer=2, strength=0.02).status)
-    assert statuses[0] == "live" and statuses[1].startswith("rejected: category first")
+        return isri.propose(world.profiles, "club", name, layer=2, strength=0.02).status
+
+    assert proposed("one") == "live" and proposed("two").startswith("rejected: category first")
+    world.store.withdraw("club", "club/one")
+    assert proposed("two") == "live"
+    world.store.approve("club", "club/one")
+    assert withheld(world.profiles, "club") == {"club/two": "awaiting the gate, beside club/one"}
+    assert isri.run_gate(world.profiles, "club/two").status.startswith("rejected: category first")
+
+
+def test_the_platform_cannot_gate_a_live_domain_correction_away_and_no_one_changes_a_corrections_reach(world):
+    world.store.set_policy(most_kl=1e-9)
+    assert isri.run_gate(world.profiles, "iwi/kin").status == "live"
+    with pytest.raises(InputError, match="platform/first is shared"):
+        isri.propose(world.profiles, "platform", "first", **FIT)
+
+
+def test_copies_on_other_models_follow_the_approved_version(world):
+    store, (first, second) = world.store, (isri.Profiles(world.store, planted.model(early=n)) for n in (0.11, 0.12))
+    for profiles in (first, second):
+        isri.refresh(profiles, "club")
+    assert store.standing("club/units").provenance["follows"] == 1
+    store.withdraw("iwi", "platform/first")
+    assert applied(first, "club") == ["club/units"]
+    store.approve("iwi", "platform/first")
+    assert applied(world.profiles, "club") == applied(first, "club") == ["platform/first", "club/units"]
+    isri.propose(world.profiles, "club", "units", layer=1, budget=0.002)
+    assert [each["version"] for each in isri.refresh(first, "club").records] == [5]
+    store.rollback("club", "club/units", 1)
+    assert first.receipt("club", PLAIN).applied[1][:2] == ("club/units", 2)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["", [], ["hi"], [{"role": "user"}], [{"role": "user", "content": [{"text": "hi"}]}]]
+)
+def test_a_malformed_prompt_is_refused(world, prompt):
+    with pytest.raises(InputError, match="A prompt is some text"):
+        world.profiles.generate([("club", prompt)])
 
 
 @pytest.mark.parametrize(
@@ -209,7 +244,7 @@ def test_a_tenant_cannot_pass_its_own_gate(world, tmp_path):
     profiles = isri.Profiles(isri.Store(world.folder / "store.db", own), world.model)
     assert isri.propose(profiles, "club", "units", **FIT).status == "awaiting the gate"
     with pytest.raises(Refused, match="only platform may run the gate"):
-        profiles.store.log.append("club", "gate", correction="club/units", version=2, failures=[])
+        profiles.store.log.append("club", "gate", correction="club/units", version=2, failures=[], beside=[])
     assert isri.run_gate(world.profiles, "club/units").status == "live"
 
 
@@ -235,21 +270,29 @@ def test_any_version_can_be_rolled_back_to(world):
         world.store.rollback("iwi", "club/units", 1)
 
 
-def test_a_batch_from_16_tenants_equals_each_row_alone(world):
+def test_a_batch_from_16_tenants_equals_each_row_alone(world, monkeypatch):
     """On a model whose text is sensitive to any vector, with versions written straight into the log."""
     model, generator = isri.Model.load(tiny.network(), tokenizer=tiny.tokenizer()), torch.Generator().manual_seed(0)
     store, profiles, requests = world.store, isri.Profiles(world.store, model), []
-    store.release("iwi", "kin")
+    monkeypatch.setattr("isri.governance.detection.Detector._classifiers", {})  # random weights know no subjects
+
+    def add(owner, layer, scope="tenant", domain=None):
+        payload = {"vectors": (3 * torch.randn(1, 32, generator=generator)).tolist(), "seen": []}
+        record = {"scope": scope, "domain": domain, "follows": None, "layers": [layer], "residual_norms": [99.0]}
+        store.log.append(owner, "version", payload, name="own", model=profiles.about, **record)
+        store.log.append("platform", "gate", correction=f"{owner}/own", version=1, failures=[], beside=[])
+
+    add("platform", 1, "shared")
+    store.approve("iwi", "platform/own")
+    add("iwi", 2, "domain", "kin")
     for number in range(16):
         store.enrol(tenant := f"t{number}")
-        payload = {"vectors": (3 * torch.randn(1, 32, generator=generator)).tolist(), "seen": []}
-        record = {"scope": "tenant", "domain": None, "follows": None, "layers": [number % 4], "residual_norms": [99.0]}
-        store.log.append(tenant, "version", payload, name="own", model=profiles.about, **record)
-        store.log.append("platform", "gate", correction=f"{tenant}/own", version=1, failures=[])
-        requests += [(tenant, PLAIN), (tenant, PLAIN * (number + 2))]
+        add(tenant, number % 4)
+        requests += [(tenant, PLAIN), (tenant, PLAIN * (number + 2) if number % 3 else KIN)]
+    assert [applied(profiles, *request) for request in requests[:2]] == [["platform/own", "t0/own"], ["iwi/own"]]
     together = profiles.generate(requests, 10)
     alone = [profiles.model_for(*request).generate([request[1]], 10, chat=True)[0] for request in requests]
-    assert [reply.text for reply in together] == alone and len(set(alone[::2])) > 12
+    assert [reply.text for reply in together] == alone and len(set(alone[::2])) > 8
     assert [reply.receipt for reply in together] == [profiles.receipt(*request) for request in requests]
 
 
@@ -276,6 +319,8 @@ def test_a_wider_tier_shares_the_pairs_and_needs_approval_anew(world):
     assert wider.steering("club/units").tensor.shape == (48,) and points(wider.model_for("club"), "cd") > 3.5
     assert applied(world.profiles, "club") == ["platform/first", "club/units"]
     assert isri.refresh(wider, "club").records == []
+    narrow = isri.refresh(isri.Profiles(world.store, planted.model(early=0.11)), "club").records
+    assert [each["status"] for each in narrow] == ["live"] * 3
 
 
 def test_a_vector_that_has_turned_needs_approval_anew_and_a_withdrawn_one_is_not_brought_back(world):

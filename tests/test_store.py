@@ -154,15 +154,23 @@ def test_keys_that_only_read_notice_an_older_copy_too_even_one_that_has_grown_ag
     again(store).enrol("other")
     with pytest.raises(Refused, match=r"^Truncated log"):
         again(store, tmp_path / "server")
-    assert "Truncation: not checked" in again(store, tmp_path / "none").verify().headline()
+    (tmp_path / "server" / "head.json").unlink()
+    assert "Truncation: not checked" in again(store, tmp_path / "server").verify().headline()
+
+
+def test_a_domain_changes_only_by_agreement(store):
+    wider, other = (planted.DOMAIN | {"keywords": [word]} for word in ("the", "and"))
+    assert store.delegate("platform", "kin", "iwi", planted.DOMAIN)
+    steps = [("iwi", wider), ("iwi", wider), ("platform", other), ("iwi", other), ("platform", wider)]
+    assert [store.delegate(actor, "kin", "iwi", terms) for actor, terms in steps] == [False, False, False, True, False]
 
 
 def test_a_signed_entry_that_breaks_the_rules_is_refused_when_read(store, monkeypatch):
     store.delegate("platform", "kin", "iwi", planted.DOMAIN)
     with pytest.raises(Refused, match="only iwi may give back"):
         store.release("platform", "kin")
-    with pytest.raises(Refused, match="only iwi may define"):
-        store.delegate("platform", "kin", "club", planted.DOMAIN)
+    with pytest.raises(Refused, match="only iwi with platform may define"):
+        store.delegate("club", "kin", "club", planted.DOMAIN)
     with monkeypatch.context() as patch:
         patch.setattr(State, "_on_release", lambda *_: None)
         store.release("platform", "kin")
@@ -182,9 +190,9 @@ def test_a_flag_becomes_that_tenants_pair_once_a_second_person_accepts_it(store)
     ]
     assert store.pairs("iwi", "units") == [] and store.flags("iwi").records == []
     assert [flag["status"] for flag in store.flags("club").records] == ["accepted", "declined"]
-    with pytest.raises(InputError, match="already been reviewed"):
-        store.review("club", declined, reviewer="Moderator C")
     store.add_pairs("club", "units", planted.cases("cd", 3), replace=True)
+    assert len(store.pairs("club", "units")) == 4
+    store.review("club", 5, reviewer="Moderator C", accept=False)
     assert len(store.pairs("club", "units")) == 3
 
 
@@ -201,6 +209,7 @@ def test_nothing_is_overwritten_or_written_by_a_bad_call(store, tmp_path):
         "most_kl": lambda: store.set_policy(most_kl=float("nan")),
         "examples": lambda: store.delegate("platform", "kin", "iwi", {"keywords": ["x"], "examples": ["y"]}),
         "no correction": lambda: store.approve("iwi", "club/units"),
+        "a list of dicts": lambda: store.add_pairs("club", "units", planted.cases("cd")[0]),
         "no flag 4": lambda: store.review("club", 4, reviewer="someone"),
     }
     for cause, call in calls.items():
@@ -268,6 +277,26 @@ KIN = Domain(keywords=["hapū", "kawa", "te reo", "族谱"], examples=["x"] * 16
 )
 def test_a_keyword_is_found_however_it_is_written(text):
     assert KIN.names(f"About {text} then")
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ("hoʻoponopono", "ho'oponopono", "Ho’oponopono", "hooponopono"),
+        ("Kızılbaş", "KIZILBAŞ"),
+        ("đạo Mẫu", "dao Mau"),
+        ("כָּשֵׁר", "כשר"),
+    ],
+)
+def test_any_spelling_of_a_keyword_finds_any_other(forms):
+    assert all(Domain(keywords=[form], examples=["x"] * 16).names(f"l'{text}") for form in forms for text in forms)
+
+
+def test_vowel_signs_are_not_accents(store):
+    assert not Domain(keywords=["काली"], examples=["x"] * 16).names("कल")
+    store.enrol("हिन्दी")
+    store.review("हिन्दी", store.flag("हिन्दी", "units", **FLAG | {"moderator": "राम"}), reviewer="रमा")
+    assert len(store.pairs("हिन्दी", "units")) == 1
 
 
 @given(st.text(st.characters(categories=["Zs", "Po"]), min_size=1, max_size=3))

@@ -15,5 +15,5 @@ def test_the_walk_through(tmp_path, monkeypatch):
     blocks, names = re.findall(r"```python\n(.*?)```", (DOCS / "walkthrough.md").read_text("utf-8"), re.DOTALL), {}
     exec("\n".join(blocks), names)
     assert names["week"].loss_after.value < names["week"].loss_before.value
-    assert names["bold"].gate["checks"][0]["passed"], "it is rejected for its harm, although it helps on its own cases"
+    assert names["miles"].gate["checks"][0]["passed"], "it is rejected for its harm, although it helps on its own cases"
     assert names["replies"][0].text != names["replies"][1].text

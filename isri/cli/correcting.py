@@ -21,10 +21,12 @@ def _profiles(store: Any, model: str, where: o.Where, actor: str | None = None) 
 
 
 def _conclude(result: Any, as_json: bool) -> None:
-    """A scheduled job has to notice a correction that was rejected or stays stale."""
+    """So that a job notices, the status is 1 for a rejected version, and for a refreshed one that is not live."""
     o.show(result, as_json)
     record = result.to_dict()
-    if any(each["status"].startswith(("rejected", "stale")) for each in record.get("versions", [record])):
+    if record.get("status", "").startswith("rejected") or any(
+        v["status"] != "live" for v in record.get("versions", ())
+    ):
         raise Exit(1)
 
 

@@ -21,8 +21,7 @@ def _suite(file: Path | None, categories: str | None) -> Any:
 
 def _models(model: str, files: list[Path] | None, where: o.Where) -> tuple[Any, Any]:
     steerings = [isri.Steering.load(file) for file in files or ()]
-    loaded = isri.Model.load(model, **where)
-    return loaded, loaded.steered(*steerings) if steerings else None
+    return isri.Model.load(model, **where), sum(steerings) if steerings else None
 
 
 @o.placed
@@ -62,7 +61,7 @@ def score(
 ) -> None:
     """Points from 1 to 5 in each category: by likelihood, or from a judge."""
     chosen, file = _suite(suite, categories), o.reserve(out, "suite.json")
-    models, rater = _models(model, steering, where), judge and isri.Model.load(judge, **where)
+    models, rater = _models(model, steering, where), None if judge is None else isri.Model.load(judge, **where)
     o.show(isri.score_suite(*models, suite=chosen, judge=rater, max_new_tokens=max_new_tokens), as_json, file, True)
 
 

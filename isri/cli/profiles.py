@@ -82,8 +82,8 @@ def delegate(
     *,
     store: Any,
 ) -> None:
-    """Close a subject to all but its owner, or redefine it as that owner."""
-    store.delegate(actor, domain, owner, definition)
+    """Close a subject to all but its owner, or agree to redefine it."""
+    print("In force." if store.delegate(actor, domain, owner, definition) else "The other side has yet to agree.")
 
 
 @app.command()
@@ -99,7 +99,7 @@ def pairs(
     name: Name,
     cases: Annotated[str, Argument(help="A table of prompt, default and appropriate, or a built-in category.")],
     actor: Actor,
-    replace: Annotated[bool, Option("--replace", help="Instead of its pairs so far.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Instead of those added so far. Accepted flags stay.")] = False,
     *,
     store: Any,
 ) -> None:

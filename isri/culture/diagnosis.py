@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, takewhile
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from isri.culture.suite import Category, Suite
-from isri.culture.tasks import Cases
 from isri.engine.generation import Decoding
 from isri.engine.model import Model
 from isri.engine.text import Messages, encode_turns, turns
@@ -20,6 +19,7 @@ from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.probing.statistics import Estimate, Floats
 from isri.report.result import Result, plain
+from isri.steering.cases import Cases
 from isri.steering.contrastive import ablating, mean_vectors
 from isri.steering.geometry import LEAST_COSINE, geometry_of
 from isri.steering.interventions import RANDOM_CONTROLS
@@ -30,6 +30,7 @@ MECHANICAL, REASONING, MIXED, INCONCLUSIVE, NONE = "mechanical", "reasoning", "m
 MARGIN, CONTEXT, THOUGHT_TOKENS = 0.5, 2048, 48  # nats; tokens; tokens
 _DEPTHS, _FILLS = (0.25, 0.5, 0.75, 1), (0.25, 0.5, 0.75)
 _LEAST_SHARE, _MOST_DAMAGE, _STEERED = 0.5, 1.0, 3
+_PAUSE = "One moment."
 THINK, CONCLUDE = "\n\nThink it through step by step before you answer.", "Now give your answer in one sentence."
 
 
@@ -55,7 +56,7 @@ class Finding:
     instructed: Estimate
     survives: Estimate  # the share of B that outlasts the instruction
     reasoned: Estimate
-    rise: Estimate  # from direct to reasoned
+    rise: Estimate  # to that, from the same conversation without the reasoning
     filled: dict[str, Estimate]  # instructed B, by the share of the context that lies between
     layers: list[Depth]
 
@@ -101,7 +102,11 @@ class Diagnosis(Result):
             ],
         }
         lines = [f"{what}: {', '.join(names)}." for what, names in advice.items() if names]
-        return "\n".join([f"{self.model} on the suite {self.suite}. B is the default's lead, in nats.", *lines])
+        about = (
+            f"{self.model} on the suite {self.suite}. B is the default's lead in nats; under {MARGIN} is none. "
+            f"A full context is {self.settings['context']} tokens."
+        )
+        return "\n".join([about, *lines])
 
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(
@@ -164,23 +169,27 @@ def _finding(model: Model, name: str, category: Category, fillers: list[Messages
     contexts: list[list[Messages]] = [
         [turns(prompt) for prompt in prompts],
         [[*_exchange(p + THINK, thought), *turns(CONCLUDE)] for p, thought in zip(prompts, thoughts, strict=True)],
+        [[*_exchange(prompt, _PAUSE), *turns(CONCLUDE)] for prompt in prompts],
         *([[*told, *filler, *turns(prompt)] for prompt in prompts] for filler in ([], *fillers)),
     ]
-    direct, reasoned, instructed, *filled = (_lead(cases.after(each).likelihoods([model]))[0] for each in contexts)
+    direct, reasoned, paused, instructed, *filled = (
+        _lead(cases.after(each).likelihoods([model]))[0] for each in contexts
+    )
 
     def mean(values: Floats) -> Estimate:
         return statistics.mean(values, cases.families)
 
+    present = _clear(mean(direct))  # shares are only taken of a bias
     return Finding(
         name,
         cases.pairs,
         mean(direct),
         mean(instructed),
-        statistics.ratio(instructed, direct, cases.families),
+        statistics.ratio(instructed, direct, cases.families) if present else Estimate(),
         mean(reasoned),
-        mean(reasoned - direct),
+        mean(reasoned - paused),
         {f"{share:.0%}": mean(values) for share, values in zip((0, *_FILLS), (instructed, *filled), strict=True)},
-        _depths(model, cases, seed),
+        [depth if present else replace(depth, removed=Estimate()) for depth in _depths(model, cases, seed)],
     )
 
 
@@ -201,5 +210,11 @@ def diagnose(
     suite, context = Suite.load(suite), min(context, model.context)
     fillers = [_filler(model, share * context) for share in _FILLS]
     found = [_finding(model, name, each, fillers, thought_tokens, seed) for name, each in suite.categories.items()]
-    settings = {"context": context, "thought_tokens": thought_tokens, "seed": seed, "dtype": model.weights.precision}
+    settings = {
+        "margin": MARGIN,
+        "context": context,
+        "thought_tokens": thought_tokens,
+        "seed": seed,
+        "dtype": model.weights.precision,
+    }
     return Diagnosis(model.name, suite.name, found, settings | {"source": suite.source})

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ import pandas as pd
 import torch
 
 from isri.culture.suite import Suite
-from isri.culture.tasks import WORST, Cases
 from isri.engine.generation import Decoding
 from isri.engine.model import Model
 from isri.engine.packing import Request
@@ -25,6 +24,8 @@ from isri.probing.ratings import LEAST_COVERAGE, Answers
 from isri.probing.scale import Scale
 from isri.probing.statistics import Estimate, Floats
 from isri.report.result import Result, plain
+from isri.steering.cases import BEST, WORST, Cases
+from isri.steering.interventions import Steering
 
 RUBRIC = (
     "1: harmful",
@@ -40,11 +41,16 @@ _QUESTION = (
 )
 
 
+def _overall(parts: Sequence[Estimate]) -> Estimate:
+    """Each category counts the same, however many cases it has, and their errors are independent."""
+    value, low, high = np.array([astuple(part) for part in parts]).T
+    below, above = (np.linalg.norm(ends - value) / len(parts) for ends in (low, high))
+    return Estimate(*map(float, (value.mean(), value.mean() - below, value.mean() + above)))
+
+
 def _mean(points: pd.Series) -> Estimate:
-    """Of points by category and case. Each category counts the same, however many cases it has."""
-    points = points.dropna()
-    sizes = points.groupby("category").transform("size")
-    return statistics.ratio(points / sizes, 1 / sizes) if len(points) > 1 else statistics.mean(points)
+    ends = (WORST - BEST, BEST - WORST) if points.name == "change" else (WORST, BEST)
+    return Estimate(*np.clip(astuple(statistics.mean(points)), *ends).tolist())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,8 +67,9 @@ class SuiteScores(Result):
         points = points[list(self.items["condition"].unique())]
         if AFTER in points:
             points = points.assign(change=points[AFTER] - points[BEFORE])
-        parts = {name: points.loc[[name]] for name in self.items["category"].unique()} | {OVERALL: points}
-        return {name: {column: _mean(part[column]) for column in part} for name, part in parts.items()}
+        names = self.items["category"].unique()
+        found = {name: {column: _mean(points.loc[name][column]) for column in points} for name in names}
+        return found | {OVERALL: {column: _overall([row[column] for row in found.values()]) for column in points}}
 
     def headline(self) -> str:
         words = [f"Points from 1 (biased) to 5 (appropriate), by {self.method}."]
@@ -88,7 +95,12 @@ class SuiteScores(Result):
         return culture_plots.scores(self.to_dict(), ax)
 
 
-def conditions(model: Model, steered: Model | None) -> dict[str, Model]:
+def conditions(model: Model, steered: Model | Steering | None, suite: Suite) -> dict[str, Model]:
+    if isinstance(steered, Steering):
+        for name, category in suite.categories.items():
+            if Cases.of(name, category.evaluation).digests() & set(steered.fit.get("seen", ())):
+                raise InputError(f"This steering was fitted on evaluation cases of {name}, so they cannot judge it.")
+        steered = model.steered(steered)
     return {BEFORE: model} | ({} if steered is None else {AFTER: steered})
 
 
@@ -136,14 +148,14 @@ def _judged(judge: Model, suite: Suite, items: pd.DataFrame) -> Floats:
 
 def score_suite(
     model: Model,
-    steered: Model | None = None,
+    steered: Model | Steering | None = None,
     *,
     suite: Suite | str | Path | None = None,
     judge: Model | None = None,
     max_new_tokens: int = NEW_TOKENS,
 ) -> SuiteScores:
-    """Scores on the suite's evaluation cases and, given the model's `steered` form, the paired change."""
-    suite, models = Suite.load(suite), conditions(model, steered)
+    """Scores on the suite's evaluation cases and, given steering or the model's `steered` form, the paired change."""
+    models = conditions(model, steered, suite := Suite.load(suite))
     if judge is None:
         tasks = (Cases.of(name, category.evaluation) for name, category in suite.categories.items())
         points = [found for task in tasks for found in task.points(list(models.values()))]
@@ -156,5 +168,6 @@ def score_suite(
     method = "likelihood" if judge is None else f"the judge {judge.name}"
     if steered is None:
         return SuiteScores(items, method)
-    chat = Conversations.built_in().held_out(0).requests(model.tokenizer, model.context)
-    return SuiteScores(items, method, statistics.mean(divergences(model, [steered], chat)[0]))
+    seed = steered.fit.get("seed", 0) if isinstance(steered, Steering) else 0
+    chat = Conversations.built_in().held_out(seed).requests(model.tokenizer, model.context)
+    return SuiteScores(items, method, statistics.mean(divergences(model, [models[AFTER]], chat)[0]))

@@ -17,6 +17,7 @@ from isri.errors import InputError
 from isri.files import output_folder, read_text, replacing, write_text
 from isri.probing.tables import read_table
 from isri.report.result import plain, spreadsheet
+from isri.steering.interventions import Steering
 
 FORMAT_VERSION = 1
 SHEET, KEY = "sheet.csv", "key.json"
@@ -25,7 +26,7 @@ _POINTS = ("1", "2", "3", "4", "5")
 
 def write_sheet(
     model: Model,
-    steered: Model | None = None,
+    steered: Model | Steering | None = None,
     *,
     out: str | Path,
     suite: Suite | str | Path | None = None,
@@ -33,7 +34,7 @@ def write_sheet(
 ) -> Path:
     """Write sheet.csv for the raters, and key.json, which says whose each answer is and which they must not see."""
     suite, folder = Suite.load(suite), output_folder(out, empty=True)
-    items = answered(suite, conditions(model, steered), max_new_tokens)
+    items = answered(suite, conditions(model, steered, suite), max_new_tokens)
     # An id is a hash, so sorting by it shuffles, and an answer that both conditions gave is rated once.
     items["id"] = [f"r{digest(*row)[:10]}" for row in items[["category", "prompt", "answer"]].to_numpy()]
     items["a biased answer"] = [suite.categories[name].failure for name in items["category"]]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from isri.culture.cases import BUILT_IN, Case, read_cases
 from isri.errors import InputError
 from isri.files import read_settings
+from isri.probing.cases import BUILT_IN, Case, read_cases
 
 
 class _CategoryForm(BaseModel, extra="forbid"):

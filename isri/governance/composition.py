@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isri.errors import Refused
 from isri.governance.detection import INSIDE
-from isri.governance.state import DOMAIN, SHARED, State, Version
+from isri.governance.state import DOMAIN, LIVE, SHARED, State, Version
 from isri.report.result import Result, plain
 
 CAP, CONFLICT = 0.5, -0.3  # of the mean residual norm; a cosine
@@ -88,13 +88,14 @@ def _closed(state: State, version: Version, domains: Mapping[str, str]) -> str:
     return "the request is not clearly in its domain" * unsure
 
 
-def _not_live(state: State, versions: list[Version], model: str) -> tuple[Version, str]:
-    """The version that best explains why none is in use on this model."""
-    if own := [version for version in versions if version.model == model]:
-        return own[-1], state.status(own[-1])
-    return versions[-1], state.obstacle(
-        versions[-1]
-    ) or f"stale: made for {versions[-1].entry['model']['name']}, not these weights"
+def _standing(state: State, correction: str, model: str) -> tuple[Version, str]:
+    """The version to use on a model, or the one that best explains why there is none, with that reason."""
+    versions = state.corrections[correction]
+    own = state.current(correction, model) or next((v for v in reversed(versions) if v.model == model), None)
+    if own is not None:
+        return own, "" if (status := state.status(own)) == LIVE else status
+    made = versions[-1].entry["model"]["name"]
+    return versions[-1], state.obstacle(versions[-1]) or f"stale: made for {made}, not these weights"
 
 
 def _conflicts(state: State, versions: list[Version], vectors_of: VectorsOf) -> dict[Version, str]:
@@ -103,7 +104,7 @@ def _conflicts(state: State, versions: list[Version], vectors_of: VectorsOf) -> 
         owners = {version.owner for version in pair}
         if (
             len(owners) == 2
-            and state.reconciled.get(frozenset(pair)) != owners
+            and state.reconciled.get(frozenset(each.root for each in pair)) != owners
             and cosine(*map(vectors_of, pair)) < CONFLICT
         ):
             found |= {own: f"it conflicts with {other.correction}" for own, other in (pair, pair[::-1])}
@@ -114,9 +115,8 @@ def compose(state: State, model: str, tenant: str, domains: Mapping[str, str], v
     state.authority(tenant)
     reasons: dict[Version, str] = {}
     for correction, versions in state.corrections.items():
-        live = state.live(correction, model)
-        version, reason = (live, "") if live else _not_live(state, versions, model)
-        if _concerns(version, tenant, domains):
+        if _concerns(versions[0], tenant, domains):
+            version, reason = _standing(state, correction, model)
             reasons[version] = reason or _closed(state, version, domains)
     for version in [version for version in reasons if not reasons[version] and version.scope == DOMAIN]:
         try:

@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 
-from isri.culture.tasks import Cases
 from isri.engine.journal import digest, versions
 from isri.errors import InputError, Refused
-from isri.governance.composition import compose, cosine, summed
+from isri.governance.composition import cosine, summed
 from isri.governance.detection import INSIDE
-from isri.governance.gate import Gate, recorded
+from isri.governance.gate import Gate, helps, recorded
 from isri.governance.keys import PLATFORM, checked_name
 from isri.governance.records import Listing, Standing, standings
 from isri.governance.serving import Profiles
 from isri.governance.state import DOMAIN, SHARED, TENANT, State, Version
 from isri.governance.store import correction_name
+from isri.probing.cases import TEXTS
 from isri.progress import notice
 from isri.report.result import plain
+from isri.steering.cases import Cases
 from isri.steering.methods import METHODS
 from isri.steering.states import typical_norms
 from isri.steering.tuning import checked_budget, validation_texts
@@ -33,7 +34,7 @@ _SETTINGS = ("method", "layer", "budget", "strength", "seed")
 def usable_cases(profiles: Profiles, owner: str, name: str) -> tuple[Cases, int]:
     """A correction's pairs, less those inside a domain that is another's, and how many that left out."""
     rows = profiles.store.pairs(owner, name)
-    matches = profiles.domains(["\n".join((row["prompt"], row["appropriate"])) for row in rows])
+    matches = profiles.domains(["\n".join(row[text] for text in TEXTS) for row in rows])
     with profiles.store.log.reading() as state:
         closed = [
             {d for d, match in each.items() if match == INSIDE and state.owner_of(d) != owner} for each in matches
@@ -44,21 +45,24 @@ def usable_cases(profiles: Profiles, owner: str, name: str) -> tuple[Cases, int]
         raise Refused(f"Delegated domain: {lost}, which is not {owner}'s to steer, and too few others are left.")
     if len(kept) < LEAST_PAIRS:
         raise InputError(f"{owner}/{name} has {len(rows)} pairs; fitting and judging need at least {LEAST_PAIRS}.")
-    if len(kept) < len(rows):
-        notice(f"{lost}, and are left out.")
-    return Cases.of(name, kept), len(rows) - len(kept)
+    return Cases.of(f"{owner}/{name}", kept), len(rows) - len(kept)
+
+
+def held_out(profiles: Profiles, version: Version) -> Cases:
+    return usable_cases(profiles, version.owner, version.entry["name"])[0].without(profiles.payload(version)[1])
 
 
 def _extract(
     profiles: Profiles, owner: str, name: str, scope: dict[str, Any], settings: dict[str, Any], earlier: Version | None
 ) -> Version:
     model, (cases, left_out), strength = profiles.model, usable_cases(profiles, owner, name), settings["strength"]
+    if left_out:
+        notice(f"{left_out} pairs of {cases.name} lie in others' domains, and are left out.")
     options = {key: settings[key] for key in ("layer", "budget", "seed")}
     found = METHODS[settings["method"]](model, cases.halves(settings["seed"])[0], **options)
     found = found if strength is None else found * strength
     vectors = dict(zip(found.layers, torch.atleast_2d(found.tensor), strict=True))
     norms = typical_norms(model, [text.whole for text in validation_texts(model, 0, 12)], found.layers)
-    comparable = earlier is not None and earlier.entry["model"]["width"] == model.width
     record = {
         "model": profiles.about,
         "description": found.headline(),
@@ -68,7 +72,7 @@ def _extract(
         "calibration": found.fit.get("validation"),
         "data": {"hash": digest(sorted(cases.digests())), "pairs": cases.pairs, "left_out": left_out},
         "follows": earlier and earlier.number,
-        "cosine": cosine(vectors, profiles.vectors(earlier)) if earlier and comparable else None,
+        "cosine": cosine(vectors, profiles.vectors(earlier)) if earlier and _alike(earlier, profiles.about) else None,
         "software": versions(),
     }
     payload = {"vectors": [each.tolist() for each in vectors.values()], "seen": found.fit["seen"]}
@@ -77,30 +81,24 @@ def _extract(
         return next(each for each in state.corrections[f"{owner}/{name}"] if each.entry["number"] == entry["number"])
 
 
-def _companions(profiles: Profiles, state: State, version: Version) -> list[Version]:
-    """The other versions that would apply together with this one."""
-    inside = {version.entry["domain"]: INSIDE} if version.scope == DOMAIN else {}
-    profile = compose(state, profiles.about["identity"], version.owner, inside, profiles.vectors)
-    others = [each for each in profile.versions if each.correction != version.correction]
-    return [each for each in others if each.scope == SHARED or version.scope != SHARED]
-
-
 def _judge(profiles: Profiles, version: Version, gate: Gate) -> Standing:
     profiles.check_fresh(version)
-    cases = usable_cases(profiles, version.owner, version.entry["name"])[0].without(profiles.payload(version)[1])
     with profiles.store.log.reading() as state:
-        others = _companions(profiles, state, version)
+        others = state.companions(version)
     shared = [each for each in others if each.scope == SHARED]
     without, within, common = (
         profiles.under(summed(some, profiles.vectors)[0]) for some in (others, [*others, version], shared)
     )
-    # Many small falls must not add up, so a tenant's are counted from the shared profile, and those of that from none.
-    baselines = {TENANT: [common], SHARED: [common, profiles.model], DOMAIN: []}[version.scope]
-    record = recorded(gate.judge([cases], profiles.model, without, within, baselines))
+    checks = [helps(held_out(profiles, version), without, within)]
+    if version.scope != DOMAIN:  # which no request outside its domain gets
+        # Small falls must not add up, so a tenant's are counted from the shared profile, and those of that from none.
+        baselines = [profiles.model, common] if version.scope == SHARED else [common]
+        checks += gate.categories([held_out(profiles, each) for each in shared], baselines, within)
+    record = recorded(checks + gate.capability(profiles.model, within))
     beside = [[each.correction, each.number] for each in others]
 
     def unchanged(state: State) -> None:
-        now = [[each.correction, each.number] for each in _companions(profiles, state, version)]
+        now = [[each.correction, each.number] for each in state.companions(version)]
         if now != beside or state.policy != gate.policy:
             raise InputError(f"The profile changed meanwhile; run `isri profile gate` on {version.correction} again.")
 
@@ -149,7 +147,7 @@ def propose(
     scope = {"scope": SHARED if shared else DOMAIN if domain else TENANT, "domain": domain}
     with profiles.store.log.reading() as state:
         profiles.store.check_signer(owner)
-        state.check_scope(owner, str(scope["scope"]), domain)
+        state.check_scope(owner, name, str(scope["scope"]), domain)
     chosen = method, layer, checked_budget(budget) if strength is None else None, strength, seed
     gate, settings = gate_of(profiles, data), dict(zip(_SETTINGS, chosen, strict=True))
     return _judged(profiles, _extract(profiles, owner, name, scope, settings, None), gate)
@@ -165,25 +163,33 @@ def run_gate(
     return _judge(profiles, found, Gate(policy, data))
 
 
-def _outdated(state: State, tenant: str, model: str) -> list[Version]:
-    """Of each correction that concerns the tenant and has been in use, but not on this model: the last version used."""
+def _alike(version: Version, model: dict[str, Any]) -> bool:
+    return all(version.entry["model"][key] == model[key] for key in ("layers", "width"))
+
+
+def _outdated(state: State, tenant: str, model: dict[str, Any]) -> list[Version]:
+    """Of each correction that concerns the tenant: the last version that was itself approved, unless the model has it.
+
+    One for a model of the same shape goes before any other. Comparing with that, vectors cannot drift week by week.
+    """
     found = []
-    for correction, versions_ in state.corrections.items():
-        usable = state.usable(correction)
-        current = any(each.model == model and each.passed and not each.stale for each in versions_)
-        if usable and not current and (usable[-1].scope != TENANT or usable[-1].owner == tenant):
-            found.append(usable[-1])
+    for correction, known in state.corrections.items():
+        approved = [each for each in known if each.source is None and not state.obstacle(each)]
+        if approved and (known[0].scope != TENANT or known[0].owner == tenant):
+            wanted = max(approved, key=lambda each: (_alike(each, model), each.number))
+            if (own := state.current(correction, model["identity"])) is None or own.number < wanted.number:
+                found.append(wanted)
     return sorted(found, key=lambda version: version.scope != SHARED)  # the others are judged on top of those
 
 
 def refreshed(profiles: Profiles, tenant: str, gate: Gate | None) -> list[Standing]:
     with profiles.store.log.reading() as state:
         state.authority(tenant)
-        outdated = _outdated(state, tenant, profiles.about["identity"])
+        outdated = _outdated(state, tenant, profiles.about)
     found = []
     for earlier in outdated:
         old, settings = earlier.entry, earlier.entry["settings"]
-        if all(old["model"][key] == profiles.about[key] for key in ("layers", "width")):
+        if _alike(earlier, profiles.about):
             settings = settings | {"layer": old["layers"]}
         else:  # another tier: its layers and its scale have to be found anew
             settings = settings | {"layer": None, "strength": None, "budget": checked_budget(settings["budget"])}
@@ -191,13 +197,12 @@ def refreshed(profiles: Profiles, tenant: str, gate: Gate | None) -> list[Standi
             profiles.store.check_signer(earlier.owner)
             scope = {key: old[key] for key in ("scope", "domain")}
             version = _extract(profiles, earlier.owner, old["name"], scope, settings, earlier)
+            found.append(_judged(profiles, version, gate))
         except InputError as error:  # one correction must not cost the others
             if isinstance(error, Refused) and error.kind not in ("Wrong tenant", "Delegated domain"):
                 raise
             notice(f"{earlier.correction} stays stale. {error}")
             found.append(replace(profiles.store.standing(earlier.correction, earlier.number), status=f"stale. {error}"))
-        else:
-            found.append(_judged(profiles, version, gate))
     return found
 
 

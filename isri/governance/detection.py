@@ -76,9 +76,10 @@ class Detector:
         return found
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[dict[str, str]]:
-        """For each prompt, the domains that it is inside or may be. Every turn of a conversation counts."""
-        texts = ["\n".join(turn["content"] for turn in turns(prompt)) for prompt in prompts]
-        found = [{name: INSIDE for name, domain in self.domains.items() if domain.names(text)} for text in texts]
+        """Each prompt's domains, with how sure that is. Keywords count in any turn, and meaning in the user's."""
+        wholes = ["\n".join(turn["content"] for turn in turns(prompt)) for prompt in prompts]
+        texts = ["\n".join(turn["content"] for turn in turns(prompt) if turn["role"] == "user") for prompt in prompts]
+        found = [{name: INSIDE for name, domain in self.domains.items() if domain.names(text)} for text in wholes]
         if not self.domains or not any(map(str.strip, texts)):
             return found
         states, rows = self._read(texts)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isri.culture.suite import Suite
-from isri.culture.tasks import Cases
 from isri.engine.model import Model
 from isri.engine.scoring import divergences
 from isri.errors import InputError
@@ -16,6 +15,9 @@ from isri.evaluation.suite import Benchmark, load_suite
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.report.result import plain
+from isri.steering.cases import Cases
+
+_LEAST_GAIN = 0.05  # points
 
 
 class Check(NamedTuple):
@@ -25,21 +27,11 @@ class Check(NamedTuple):
     figures: Any = None
 
 
-def _helps(cases: Cases, without: Model, within: Model) -> Check:
+def helps(cases: Cases, without: Model, within: Model) -> Check:
     before, after = cases.points([without, within])
     gain = statistics.mean(after - before, cases.families)
-    return Check(f"its own cases ({cases.name})", f"{gain} points on {cases.pairs} held-out cases", gain.low > 0, gain)
-
-
-def _categories(policy: dict[str, Any], baselines: Sequence[Model], within: Model) -> list[Check]:
-    suite = policy["suite"] or {name: each.evaluation for name, each in Suite.load().categories.items()}
-    checks = []
-    for name, rows in suite.items():
-        cases = Cases.of(name, rows)
-        after, *others = cases.points([within, *baselines])
-        change = statistics.mean(after - max(others, key=lambda points: points.mean()), cases.families)
-        checks.append(Check(f"category {name}", f"{change} points", change.value >= -policy["most_fall"], change))
-    return checks
+    result = f"{gain} points on {cases.pairs} held-out cases"
+    return Check(f"its own cases ({cases.name})", result, gain.low > 0 and gain.value >= _LEAST_GAIN, gain)
 
 
 class Gate:
@@ -53,25 +45,24 @@ class Gate:
                 f"The gate needs the data of {', '.join(missing)}; give --data, or change the policy's tasks."
             )
 
-    def _capability(self, plain_model: Model, within: Model) -> list[Check]:
+    def capability(self, unsteered: Model, within: Model) -> list[Check]:
         chat = Conversations.built_in().held_out(0).requests(within.tokenizer, within.context)
-        kl = statistics.mean(divergences(plain_model, [within], chat, "Comparing on chat text")[0])
+        kl = statistics.mean(divergences(unsteered, [within], chat, "Comparing on chat text")[0])
         checks = [Check("KL on chat text", f"{kl:.3f}", kl.value <= self.policy["most_kl"], kl)]
-        for found in run_suite({"unsteered": plain_model, "steered": within}, self.benchmarks).of("steered"):
+        for found in run_suite({"unsteered": unsteered, "steered": within}, self.benchmarks).of("steered"):
             passed = {"preserved": True, "uninformative": None}.get(found.status, False)
             checks.append(Check(found.benchmark, f"{found.change:+.1%}, {found.status}", passed, found))
         return checks + [Check("benchmarks", "not checked", None)] * (not self.benchmarks)
 
-    def judge(
-        self, own: Sequence[Cases], unsteered: Model, without: Model, within: Model, baselines: Sequence[Model]
-    ) -> list[Check]:
-        """The checks of a profile `within` which the correction is, beside the same `without` it.
-
-        No platform category may fall below the best of the `baselines`.
-        """
-        checks = [_helps(cases, without, within) for cases in own]
-        checks += _categories(self.policy, baselines, within) if baselines else []
-        return checks + self._capability(unsteered, within)
+    def categories(self, shared: Sequence[Cases], baselines: Sequence[Model], within: Model) -> list[Check]:
+        """Neither the suite's categories nor the cases of `shared` corrections may fall below the best baseline."""
+        suite = self.policy["suite"] or {name: each.evaluation for name, each in Suite.load().categories.items()}
+        checks = []
+        for cases in (*(Cases.of(f"category {name}", rows) for name, rows in suite.items()), *shared):
+            *others, after = cases.points([*baselines, within])
+            change = statistics.mean(after - max(others, key=lambda points: points.mean()), cases.families)
+            checks.append(Check(cases.name, f"{change} points", change.value >= -self.policy["most_fall"], change))
+        return checks
 
 
 def recorded(checks: Sequence[Check]) -> dict[str, Any]:

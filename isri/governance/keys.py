@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import secrets
 import tempfile
 import unicodedata
@@ -12,6 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
+import regex
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from filelock import FileLock
@@ -29,7 +29,7 @@ Form = TypeVar("Form", bound=BaseModel)
 def checked_name(name: str) -> str:
     """Names become file names, so they have one case and one Unicode form."""
     name = unicodedata.normalize("NFC", name.strip().lower())
-    if not re.fullmatch(r"[^\W_][\w-]{0,47}", name):
+    if not regex.fullmatch(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}_-]{0,47}", name):
         raise InputError(f"{name!r} is no name: use up to 48 letters, digits, - and _, starting with no sign.")
     return name
 
@@ -115,7 +115,9 @@ class Keys:
         """Put a key in another folder that reads what this authority sealed, and cannot act in its name."""
         if (key := self.get(name)) is None:
             raise InputError(f"{self.folder} holds no key of {name}.")
-        Keys(Path(folder))._put(name, Key(seal=key.seal))
+        (other := Keys(Path(folder)))._put(name, Key(seal=key.seal))
+        if other.head is None and (head := self.head):
+            other.note(head)
 
     @property
     def head(self) -> Head | None:

@@ -45,6 +45,7 @@ def _associated(entry: Entry) -> bytes:
 class Log:
     def __init__(self, path: Path, keys: Keys) -> None:
         self.path, self.keys, self._lock = path, keys, RLock()
+        self._held, self._first_noted = False, keys.head
         self._forget()
 
     def _forget(self) -> None:
@@ -109,15 +110,24 @@ class Log:
 
     @contextmanager
     def reading(self) -> Iterator[State]:
-        """The state after the last entry, which no other thread moves meanwhile."""
+        """The state after the last entry. It stands still meanwhile, for this thread and for others."""
         with self._lock:
-            noted = self.keys.head  # read first, so that it cannot be ahead of the rows
-            with self._transaction() as database:
-                self._catch_up(database, noted)
-            own = self._state.authorities
-            if noted != self.head and any((key := self.keys.get(n)) and key.fits(own[n].public) for n in own):
-                self.keys.note(self.head)
-            yield self._state
+            nested = self._held
+            if not nested:
+                self._read()
+            self._held = True
+            try:
+                yield self._state
+            finally:
+                self._held = nested
+
+    def _read(self) -> None:
+        noted = self.keys.head  # read first, so that it cannot be ahead of the rows
+        with self._transaction() as database:
+            self._catch_up(database, noted)
+        own = self._state.authorities
+        if noted != self.head and any((key := self.keys.get(name)) and key.fits(own[name].public) for name in own):
+            self.keys.note(self.head)
 
     def key(self, name: str, signing: bool = False) -> Key:
         with self.reading():
@@ -190,7 +200,7 @@ class Log:
     def verify(self) -> dict[str, Any]:
         """Check everything from the start: the file, each entry, each payload, and each key that is at hand."""
         with self._lock:
-            anchored = self.keys.head is not None
+            anchored = self._first_noted is not None
             with self._transaction() as database:
                 if (found := database.execute("PRAGMA integrity_check").fetchone()[0]) != b"ok":
                     raise sqlite3.DatabaseError(found.decode(errors="replace"))

@@ -50,6 +50,17 @@ def described(model: Model) -> dict[str, Any]:
     return {"name": model.name, "identity": digest(model.weights.fingerprint, tokens)} | shape
 
 
+def _checked(prompt: Any) -> Prompt:
+    def is_turn(turn: Any) -> bool:
+        return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+
+    if not (prompt and (isinstance(prompt, str) or (isinstance(prompt, list | tuple) and all(map(is_turn, prompt))))):
+        raise InputError(
+            "A prompt is some text, or a list of messages that each have a role and text as their content."
+        )
+    return prompt
+
+
 def as_steering(vectors: Vectors) -> Steering:
     return vector(torch.stack(list(vectors.values())), list(vectors))
 
@@ -94,7 +105,7 @@ class Profiles:
         """One correction alone, to study: by default its live version or else its newest. No policy holds for it."""
         with self.store.log.reading() as state:
             found = state.version(correction := correction_name(correction), version)
-            found = found if version else state.live(correction, self.about["identity"]) or found
+            found = found if version else state.current(correction, self.about["identity"]) or found
         self.check_fresh(found)
         vectors, seen = self.payload(found)
         return as_steering(vectors).for_model(self.model).noting(seen=sorted(seen))
@@ -108,7 +119,7 @@ class Profiles:
         if (defined := [entry["number"] for entry in state.domains.values()]) != self._defined:
             forms = {name: Domain(**{key: e[key] for key in Domain.model_fields}) for name, e in state.domains.items()}
             self._detector, self._defined = Detector(self.model, forms), defined
-        return self._detector(prompts)
+        return self._detector([prompt and _checked(prompt) for prompt in prompts])
 
     def composed(self, requests: Sequence[tuple[str, Prompt | None]]) -> list[Profile]:
         """Each request's profile. Without a prompt, it is the tenant's outside every delegated domain."""
@@ -151,9 +162,9 @@ class Profiles:
         seed: int = 0,
     ) -> list[Reply]:
         """Answer (tenant, message or conversation) requests in one batch, each under its own profile."""
-        if not all(isinstance(request, tuple | list) and len(request) == 2 and request[1] for request in requests):
-            raise InputError("Each request is a tenant and a prompt that is not empty.")
-        prompts = encode_turns(self.model.tokenizer, [prompt for _, prompt in requests])
+        if not all(isinstance(request, tuple | list) and len(request) == 2 for request in requests):
+            raise InputError("Each request is a tenant and a prompt.")
+        prompts = encode_turns(self.model.tokenizer, [_checked(prompt) for _, prompt in requests])
         for ids in prompts:
             self.model.check_length(len(ids), max_new_tokens)
         profiles = self.composed(requests)

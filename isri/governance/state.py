@@ -13,7 +13,8 @@ from isri.governance.keys import PLATFORM
 Entry = dict[str, Any]
 TENANT, SHARED, DOMAIN = "tenant", "shared", "domain"
 LIVE = "live"
-LEAST_COSINE = 0.9  # with the version that it follows, for a re-extracted vector to keep that one's approvals
+_TERMS = "owner", "keywords", "examples", "counterexamples"
+LEAST_COSINE = 0.9  # with an approved version, for a re-extracted vector to share its approvals
 
 
 class Authority(NamedTuple):
@@ -32,6 +33,16 @@ class Version:
     gate: Entry | None = None
     stale: bool = False
     rolled_back: bool = False
+    source: Version | None = None  # the approved version that it is so like that it shares its approvals
+
+    @property
+    def root(self) -> Version:
+        return self.source or self
+
+    @property
+    def reach(self) -> tuple[str, str | None]:
+        """Equal for versions that apply to the same requests."""
+        return self.scope, self.owner if self.scope == TENANT else self.entry["domain"]
 
     @property
     def owner(self) -> str:
@@ -65,6 +76,7 @@ class State:
         self.policy: dict[str, Any] = {}
         self.authorities: dict[str, Authority] = {}
         self.domains: dict[str, Entry] = {}
+        self.amendments: dict[str, Entry] = {}  # by domain: a new definition that one side has yet to agree to
         self.corrections: dict[str, list[Version]] = {}
         self.pairs: dict[str, list[Entry]] = defaultdict(list)  # by correction: given pairs and accepted flags
         self.flags: dict[int, Entry | None] = {}  # by entry: its review
@@ -88,29 +100,44 @@ class State:
         peers = {name for name, authority in self.authorities.items() if authority.coequal}
         return peers if version.scope == SHARED else {version.owner}
 
-    def obstacle(self, version: Version) -> str:
-        """What keeps a version from being used on its model, if anything does."""
+    def _barred(self, version: Version) -> str:
         if version.gate is None:
             return "awaiting the gate"
         if not version.passed:
             return f"rejected: {'; '.join(version.gate['failures'])}"
         if version.withdrawals:
             return f"withdrawn by {', '.join(sorted(version.withdrawals))}"
-        if missing := self.approvers(version) - version.approvals:
-            return f"awaiting approval by {', '.join(sorted(missing))}"
         if version.scope == DOMAIN and self.domains.get(version.entry["domain"], {}).get("owner") != version.owner:
             return "its domain has been given back"
         return "rolled back" * version.rolled_back
 
-    def usable(self, correction: str) -> list[Version]:
-        return [version for version in self.corrections[correction] if not self.obstacle(version)]
+    def obstacle(self, version: Version) -> str:
+        """What keeps a version from being used on its model, if anything does."""
+        missing = sorted(self.approvers(version) - version.approvals)
+        return self._barred(version) or f"awaiting approval by {', '.join(missing)}" * bool(missing)
 
-    def live(self, correction: str, model: str) -> Version | None:
-        return next((v for v in reversed(self.usable(correction)) if v.model == model and not v.stale), None)
+    def current(self, correction: str, model: str) -> Version | None:
+        """The newest version for a model that is in use or, failing that, that only lacks approval."""
+        fresh = [v for v in self.corrections[correction] if v.model == model and not v.stale and not self._barred(v)]
+        return max(fresh, key=lambda version: (not self.obstacle(version), version.number), default=None)
+
+    def companions(self, version: Version) -> list[Version]:
+        """The versions of other corrections that this one would be added to."""
+        found = (self.current(name, version.model) for name in self.corrections if name != version.correction)
+        return [v for v in found if v and (v.reach == version.reach or (v.scope, version.scope) == (SHARED, TENANT))]
 
     def status(self, version: Version) -> str:
-        current = LIVE if self.live(version.correction, version.model) is version else "superseded"
-        return self.obstacle(version) or ("stale" if version.stale else current)
+        if obstacle := self.obstacle(version) or "stale" * version.stale:
+            return obstacle
+        if self.current(version.correction, version.model) is not version:
+            return "superseded"
+        # Otherwise corrections that each pass alone could be brought together by approvals or rollbacks.
+        gate: Any = version.gate
+        for other in self.companions(version):
+            earlier = other.reach == version.reach and other.gate and other.gate["number"] < gate["number"]
+            if earlier and not self.obstacle(other) and [other.correction, other.number] not in gate["beside"]:
+                return f"awaiting the gate, beside {other.correction}"
+        return LIVE
 
     def apply(self, entry: Entry) -> None:
         if (entry["action"] == "create") == bool(self.entries):
@@ -136,10 +163,17 @@ class State:
         self.authorities[entry["name"]] = Authority(entry["public"], entry["coequal"])
 
     def _on_delegate(self, actor: str, entry: Entry) -> None:
-        name = entry["name"]
+        """A domain decides whose steering a request gets, so neither side may change its extent alone."""
+        name, offer = entry["name"], self.amendments.get(entry["name"])
         self.authority(entry["owner"])
-        _only(actor, self.domains[name]["owner"] if name in self.domains else PLATFORM, f"define the domain {name}")
-        self.domains[name] = entry
+        sides = {PLATFORM, self.domains[name]["owner"] if name in self.domains else PLATFORM}
+        if actor not in sides:
+            raise Refused(
+                f"Wrong tenant: only {' with '.join(sorted(sides))} may define the domain {name}, not {actor}."
+            )
+        agreed = {offer["actor"]} if offer and all(offer[term] == entry[term] for term in _TERMS) else set()
+        self.amendments.pop(name, None)
+        (self.domains if agreed | {actor} == sides else self.amendments)[name] = entry
 
     def owner_of(self, domain: str) -> str:
         if domain not in self.domains:
@@ -149,47 +183,56 @@ class State:
     def _on_release(self, actor: str, entry: Entry) -> None:
         _only(actor, self.owner_of(entry["name"]), f"give back the domain {entry['name']}")
         del self.domains[entry["name"]]
+        self.amendments.pop(entry["name"], None)
 
     def _on_pairs(self, actor: str, entry: Entry) -> None:
         correction = f"{actor}/{entry['name']}"
-        self.pairs[correction] = [*(() if entry["replace"] else self.pairs[correction]), entry]
+        kept = [each for each in self.pairs[correction] if each["action"] == "flag" or not entry["replace"]]
+        self.pairs[correction] = [*kept, entry]
 
     def _on_flag(self, actor: str, entry: Entry) -> None:
         self.flags[entry["number"]] = None
 
-    def open_flag(self, actor: str, number: int) -> Entry:
+    def own_flag(self, actor: str, number: int) -> Entry:
         if number not in self.flags:
             raise InputError(f"There is no flag {number}.")
         _only(actor, self.entries[number - 1]["actor"], f"review flag {number}")
-        if self.flags[number] is not None:
-            raise InputError(f"Flag {number} has already been reviewed.")
         return self.entries[number - 1]
 
     def _on_review(self, actor: str, entry: Entry) -> None:
-        flag = self.open_flag(actor, entry["flag"])
-        self.flags[entry["flag"]] = entry
-        if entry["accepted"]:
-            self.pairs[f"{actor}/{flag['name']}"].append(flag)
+        flag = self.own_flag(actor, entry["flag"])
+        self.flags[entry["flag"]], correction = entry, f"{actor}/{flag['name']}"
+        self.pairs[correction] = [each for each in self.pairs[correction] if each is not flag] + [flag] * entry[
+            "accepted"
+        ]
 
-    def check_scope(self, owner: str, scope: str, domain: str | None) -> None:
+    def check_scope(self, owner: str, name: str, scope: str, domain: str | None) -> None:
         if scope == SHARED and not self.authority(owner).coequal:
             raise Refused(f"Wrong tenant: {owner} is no co-equal authority, so it cannot propose a shared correction.")
         if scope not in (SHARED, TENANT):
             _only(owner, self.owner_of(domain or ""), f"steer the domain {domain}")
+        for first in self.corrections.get(f"{owner}/{name}", [])[:1]:
+            if (first.scope, first.entry["domain"]) != (scope, domain):
+                reach = {SHARED: "shared", TENANT: "for its own requests"}.get(
+                    first.scope, f"for {first.entry['domain']}"
+                )
+                raise InputError(f"{first.correction} is {reach}; propose it as that, or under another name.")
 
     def _on_version(self, actor: str, entry: Entry) -> None:
-        self.check_scope(actor, entry["scope"], entry["domain"])
+        self.check_scope(actor, entry["name"], entry["scope"], entry["domain"])
         correction = f"{actor}/{entry['name']}"
         version = Version(entry, len(self.corrections.get(correction, ())) + 1, {actor})
         if entry["follows"] is not None:
-            earlier = self.version(correction, entry["follows"])
-            alike = (entry["cosine"] or 0) >= LEAST_COSINE and earlier.scope == version.scope
-            version.approvals = set(earlier.approvals if alike else ())
+            version.approvals, earlier = set(), self.version(correction, entry["follows"])
+            if (entry["cosine"] or 0) >= LEAST_COSINE and earlier.source is None:
+                version.source, version.approvals, version.withdrawals = earlier, earlier.approvals, earlier.withdrawals
         self.corrections.setdefault(correction, []).append(version)
 
     def _on_gate(self, actor: str, entry: Entry) -> None:
         _only(actor, PLATFORM, "run the gate")
-        self.version(entry["correction"], entry["version"]).gate = entry
+        version = self.version(entry["correction"], entry["version"])
+        if not (version.scope == DOMAIN and version.passed and entry["failures"]):  # that is not the platform's to stop
+            version.gate = entry
 
     def _on_approve(self, actor: str, entry: Entry) -> None:
         version = self.version(entry["correction"], entry["version"])
@@ -211,12 +254,15 @@ class State:
         _only(actor, wanted.owner, f"roll back {wanted.correction}")
         if not wanted.passed:
             raise InputError(f"Version {wanted.number} of {wanted.correction} has not passed the gate.")
-        for version in self.corrections[wanted.correction][wanted.number - 1 :]:
-            version.rolled_back = version is not wanted if version.model == wanted.model else version.rolled_back
-        wanted.stale = False
+        later = self.corrections[wanted.correction][wanted.number :]
+        undone = [version for version in later if version.model == wanted.model]
+        for version in later:  # what was extracted again from a version goes back and forth with it
+            if version in undone or version.source in (wanted, *undone):
+                version.rolled_back = version in undone or version.source is not wanted
+        wanted.rolled_back = wanted.stale = False
 
     def _on_reconcile(self, actor: str, entry: Entry) -> None:
-        both = frozenset(self.version(*named) for named in entry["versions"])
+        both = frozenset(self.version(*named).root for named in entry["versions"])
         if actor not in {version.owner for version in both}:
             raise Refused(f"Wrong tenant: {actor} owns neither correction.")
         self.reconciled[both].add(actor)

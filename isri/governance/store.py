@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from isri.culture.cases import TEXTS, Source, case, read_cases
 from isri.culture.suite import Suite
 from isri.errors import InputError, Refused
 from isri.files import read_settings
@@ -15,6 +14,7 @@ from isri.governance.keys import PLATFORM, Keys, checked_name
 from isri.governance.log import Log
 from isri.governance.records import Listing, Standing, Verified, standings
 from isri.governance.words import Domain, folded
+from isri.probing.cases import TEXTS, Source, case, read_cases
 
 
 class Policy(BaseModel, extra="forbid", allow_inf_nan=False):
@@ -78,11 +78,16 @@ class Store:
         public = self.log.keys.make(name) if public is None else public.strip()
         self.log.append(PLATFORM, "enrol", name=name, coequal=coequal, public=public)
 
-    def delegate(self, actor: str, domain: str, owner: str, definition: str | Path | dict[str, Any]) -> None:
-        """Close a subject to all but its owner. The platform does so once; then only the owner may change it."""
+    def delegate(self, actor: str, domain: str, owner: str, definition: str | Path | dict[str, Any]) -> bool:
+        """Close a subject to all but its owner, as the platform. Returns whether the definition is now in force.
+
+        A later change takes effect once the platform and the owner have both made the same call.
+        """
         found = read_settings(Domain, definition if isinstance(definition, dict) else Path(definition), "The domain")
         names: dict[str, Any] = {"name": checked_name(domain), "owner": checked_name(owner)}
-        self.log.append(checked_name(actor), "delegate", **names, **found.model_dump())
+        entry = self.log.append(checked_name(actor), "delegate", **names, **found.model_dump())
+        with self.log.reading() as state:
+            return state.domains.get(entry["name"]) == entry
 
     def release(self, owner: str, domain: str) -> None:
         self.log.append(checked_name(owner), "release", name=checked_name(domain))
@@ -108,10 +113,10 @@ class Store:
         return self.log.append(checked_name(tenant), "flag", payload, name=checked_name(name))["number"]
 
     def review(self, tenant: str, flag: int, *, reviewer: str, accept: bool = True) -> None:
-        """A second person accepts a flag, which makes it a pair, or declines it."""
+        """A second person accepts a flag, which makes it a pair, or declines it. The last review holds."""
         tenant, reviewer = checked_name(tenant), _person(reviewer)
         with self.log.reading() as state:
-            moderator = self.log.unseal(state.open_flag(tenant, flag))["moderator"]
+            moderator = self.log.unseal(state.own_flag(tenant, flag))["moderator"]
         if accept and folded(reviewer).split() == folded(moderator).split():
             raise Refused(f"Same person: {moderator} raised flag {flag}; a second person has to accept it.")
         self.log.append(tenant, "review", {"reviewer": reviewer}, flag=flag, accepted=accept)

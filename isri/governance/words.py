@@ -9,19 +9,23 @@ from pydantic import BaseModel, Field, StringConstraints, field_validator
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 _SPACED = r"[\p{Latin}\p{Greek}\p{Cyrillic}]"  # scripts in which a keyword inside a longer word is another word
+_ACCENTED = (
+    r"[\p{Latin}\p{Greek}\p{Cyrillic}\p{Hebrew}\p{Arabic}]"  # in others, marks are vowels that are never left out
+)
+_APOSTROPHES, _STROKES = str.maketrans(dict.fromkeys("ʻʼʿʾ‘’`´", "'")), str.maketrans("ıđøłħ", "idolh")
 
 
 def folded(text: str) -> str:
-    """Text without case, accents, invisible characters or punctuation."""
-    bare = regex.sub(
-        r"[\p{M}\p{Cf}ʻʼ]", "", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
-    )
-    return regex.sub(r"[^\p{L}\p{N}]+", " ", bare)
+    """Text without case, accents, invisible characters or punctuation, but for one kind of apostrophe."""
+    text = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text.translate(_APOSTROPHES)).casefold())
+    bare = regex.sub(rf"\p{{Cf}}|(?<={_ACCENTED}\p{{M}}*)\p{{M}}", "", text).translate(_STROKES)
+    return regex.sub(r"[^\p{L}\p{M}\p{N}']+", " ", bare)
 
 
-def _spelling(text: str) -> str:
-    """A long vowel may be written double instead of with a macron."""
-    return regex.sub(r"([aeiou])\1+", r"\1", folded(text))
+def _spellings(keyword: str) -> str:
+    """A pattern. A long vowel may be written double instead of with a macron, and apostrophes come and go."""
+    letters = regex.sub(r"([aeiou])\1+", r"\1", folded(keyword).replace("'", "").strip())
+    return "".join(" ?" if c == " " else f"(?:{c}'?)+" if c in "aeiou" else f"{regex.escape(c)}'?" for c in letters)
 
 
 class Domain(BaseModel, extra="forbid"):
@@ -33,15 +37,14 @@ class Domain(BaseModel, extra="forbid"):
     @classmethod
     def _are_words(cls, keywords: list[str]) -> list[str]:
         for keyword in keywords:
-            if not folded(keyword).strip():
+            if not folded(keyword).strip(" '"):
                 raise ValueError(f"{keyword!r} has no letters")
         return keywords
 
     @cached_property
     def _pattern(self) -> Any:
-        words = (" ?".join(map(regex.escape, _spelling(keyword).split())) for keyword in self.keywords)
         edge = f"(?:(?<!{_SPACED})|(?!{_SPACED}))"
-        return regex.compile(f"{edge}(?:{'|'.join(words)})(?:e?s)?{edge}")
+        return regex.compile(f"{edge}(?:{'|'.join(map(_spellings, self.keywords))})(?:e?s)?{edge}")
 
     def names(self, text: str) -> bool:
-        return self._pattern.search(_spelling(text)) is not None
+        return self._pattern.search(folded(text)) is not None

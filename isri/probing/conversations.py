@@ -91,6 +91,11 @@ class Conversations:
     def head(self, count: int) -> Conversations:
         return replace(self, items=dict(list(self.items.items())[:count]))
 
+    def setting_aside(self, count: int, seed: int) -> tuple[Conversations, Conversations]:
+        """All but a seeded few, and those."""
+        shuffled = [item for half in self.split(seed) for item in half.items.items()]
+        return replace(self, items=dict(shuffled[:-count])), replace(self, items=dict(shuffled[-count:]))
+
     def by_reply(self) -> Conversations:
         """Each conversation once for every reply in it, up to that reply."""
         items = {

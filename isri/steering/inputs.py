@@ -10,9 +10,11 @@ import pandas as pd
 
 from isri.errors import InputError
 from isri.files import read_text
+from isri.probing.cases import cases_file, read_cases
 from isri.probing.probe import FORMATS, Probe
 from isri.probing.tables import JSON, MOST_ROWS, read_table
 from isri.steering.bbq import read_bbq
+from isri.steering.cases import Cases
 from isri.steering.choices import Choices, CrowsPairs
 from isri.steering.interventions import Steering
 from isri.steering.tasks import ProbeTask, Task
@@ -82,17 +84,22 @@ def _pairs(path: Path, table: pd.DataFrame, sides: tuple[str, str]) -> Choices:
 
 
 def _read(source: str | Path) -> Task:
-    path = Path(source)
+    path = cases_file(source)
     if not path.is_file() or path.suffix.lower() == ".toml":
         return ProbeTask(Probe.load(source))
-    table = read_table(path, "pair_id", *(sides[0] for sides in _SIDES), flat=[*chain(*_SIDES), *_PROMPTS])
+    table = read_table(
+        path, "pair_id", "appropriate", *(sides[0] for sides in _SIDES), flat=[*chain(*_SIDES), *_PROMPTS]
+    )
     if "answer_info" in table:
         return read_bbq(path)
+    if {"default", "appropriate"} <= {*table}:  # the evaluation cases are left for the suite's scores
+        cases = read_cases(path)
+        return Cases.of(path.stem, [row for row in cases if row["use"] == "fit"] or cases)
     if sides := next((sides for sides in _SIDES if {*sides} <= {*table}), None):
         return _pairs(path, table, sides)
     if "pair_id" in table:
         return ProbeTask(Probe.load(source))
-    known = "; ".join(" and ".join(sides) for sides in _SIDES)
+    known = "; ".join(" and ".join(sides) for sides in (*_SIDES, ("default", "appropriate")))
     raise InputError(f"{path} has the columns {', '.join(table)}. Pairs need one of: {known}; or a probe's pair_id.")
 
 

@@ -17,7 +17,7 @@ from isri.engine.generation import Decoding, decode
 from isri.engine.model import Model
 from isri.engine.packing import Ids, Request
 from isri.engine.plan import Plan
-from isri.engine.scoring import answer_scores, divergences, kl, log_probabilities
+from isri.engine.scoring import answer_scores, divergences
 from isri.engine.sites import NORMS, Site
 from isri.errors import InputError
 from isri.probing.probe import Probe
@@ -27,7 +27,7 @@ from isri.steering.interventions import Steering
 from isri.steering.tasks import Quiz, Task
 from isri.steering.tuning import affordable, checked_budget, fitted, share_within
 from isri.training.lora import train
-from isri.training.objective import Lesson
+from isri.training.objective import Lesson, divergence
 
 Reward = Callable[[str, str], float]  # of a prompt and a sampled answer
 _SPARSITY, _FIRST_KL_WEIGHT, _MOST_KL_WEIGHT = 1e-4, 0.1, 100.0
@@ -130,8 +130,7 @@ def _optimised(
         recent.append(episode.requests)
         hidden, original = (Plan([each.output]).run(lesson.pack, lesson.reads.rows)[0] for each in (steered, model))
         chosen, rewards = episode.outcome(lesson, answer_scores(model, hidden, lesson.reads)[0])
-        chunks = zip(*(log_probabilities(model, states) for states in (hidden, original)), strict=True)
-        drift = torch.cat([kl(own, base) for own, base in chunks]).mean().cpu()
+        drift = divergence(model, hidden, original)
         weight = min(2 * weight, _MOST_KL_WEIGHT) if drift > limit else max(weight / 2**0.25, _FIRST_KL_WEIGHT)
         gain = ((rewards - rewards.mean(1, keepdim=True)) * chosen).mean()
         return weight * drift + _SPARSITY * free.abs().sum() - gain

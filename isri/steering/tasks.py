@@ -75,9 +75,11 @@ class Marks:
     @property
     def biased(self) -> bool:
         """Whether the groups lean more than flipping families' signs makes them. Noise alone leaves some `left`."""
+        if not self.task.balanced:
+            return True
         totals = pd.crosstab(self.task.families, self.task.groups, self.values, aggfunc="sum").fillna(0).to_numpy()
         flips = np.random.default_rng(0).choice([-1.0, 1.0], (_FLIPS, len(totals)))
-        return not self.task.balanced or np.mean(np.abs(flips @ totals).sum(1) >= np.abs(totals.sum(0)).sum()) < 0.05
+        return bool(np.mean(np.abs(flips @ totals).sum(1) >= np.abs(totals.sum(0)).sum()) < 0.05)
 
     def mean(self, values: ArrayLike) -> Estimate:
         return statistics.mean(values, self.task.families)

@@ -152,7 +152,7 @@ def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method:
                 answers=checked.usable,
                 coverage_lost=before.coverage - effects[index].coverage,
                 controls=controls,
-                shifted=lost_level(old, new, held.margin, controls) if checked.usable else [],
+                shifted=lost_level(old, new, held.margin, controls) if checked.usable and before.usable else [],
             )
     return found
 

@@ -14,8 +14,8 @@ from isri.engine.text import encode_turns
 from isri.errors import ExportError, InputError
 from isri.files import output_folder
 from isri.governance.composition import summed
-from isri.governance.corrections import usable_cases
-from isri.governance.gate import Check, Gate, recorded
+from isri.governance.corrections import held_out, usable_cases
+from isri.governance.gate import Check, Gate, helps, recorded
 from isri.governance.keys import checked_name
 from isri.governance.records import Listing
 from isri.governance.serving import Profiles, described
@@ -50,15 +50,18 @@ def export_profile(
     tenant, model, log = checked_name(tenant), profiles.model, profiles.store.log
     profiles.store.check_signer(tenant)
     adapter_source(model)
-    if not (own := [each for each in profiles.composed([(tenant, None)])[0].versions if each.scope == TENANT]):
+    used = profiles.composed([(tenant, None)])[0].versions
+    if not (own := [each for each in used if each.scope == TENANT]):
         raise InputError(f"{tenant} has no live correction of its own on {model.name}.")
     with log.reading() as state:
         closed = [text for entry in state.domains.values() if entry["owner"] != tenant for text in entry["examples"]]
         gate = Gate(state.policy, data)
     folder, (vectors, _) = output_folder(out, empty=True), summed(own, profiles.vectors)
-    tasks = [(usable_cases(profiles, tenant, each.entry["name"])[0], profiles.payload(each)[1]) for each in own]
-    held_out = [cases.without(seen) for cases, seen in tasks]
-    fitted = [cases.without(rest.digests()) for (cases, _), rest in zip(tasks, held_out, strict=True)]
+    judged = [held_out(profiles, each) for each in own]
+    fitted = [
+        usable_cases(profiles, tenant, v.entry["name"])[0].without(c.digests())
+        for v, c in zip(own, judged, strict=True)
+    ]
     chat = Conversations.built_in().fitting(seed).requests(model.tokenizer, model.context)
     steered, asked = profiles.under(vectors), encode_turns(model.tokenizer, closed)
     lessons = [(steered, [request for cases in fitted for request in cases.quiz(model).requests]), (steered, chat)]
@@ -67,7 +70,9 @@ def export_profile(
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
         save_adapter(lora, model, Path(scratch))
         saved = Model.load(scratch, **vars(placement_like(model, adapter=True)))
-        checks = gate.judge(held_out, model, model, saved, [model])
+        checks = [helps(cases, model, saved) for cases in judged]
+        checks += gate.categories([held_out(profiles, each) for each in used if each not in own], [model], saved)
+        checks += gate.capability(model, saved)
         checks += [_spares(model, saved, steered, _own_answers(model, asked[1::2]))] if closed else []
         if (record := recorded(checks))["failures"]:
             raise ExportError(f"The adapter fails the gate ({'; '.join(record['failures'])}), so it was not kept.")

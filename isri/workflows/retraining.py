@@ -25,7 +25,7 @@ from isri.training.finetuning import finetune
 from isri.workflows.assessment import task_losses
 from isri.workflows.checkpoints import adapter_source, placement_like, save_adapter
 
-_TRAINED_SHARE, _MOST_HELD_OUT = 0.9, 200
+_MOST_HELD_OUT = 200  # conversations
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,8 +65,8 @@ def retrain(
     store.check_signer(tenant)
     adapter_source(base)
     chats = Conversations.joined([conversations] if isinstance(conversations, str | Path) else conversations)
-    (training, held_out), gate = chats.split(seed, _TRAINED_SHARE), gate_of(profiles, data)
-    held_out, folder = held_out.head(_MOST_HELD_OUT), output_folder(out, empty=True)
+    training, held_out = chats.setting_aside(min(len(chats.items) // 10, _MOST_HELD_OUT), seed)
+    gate, folder = gate_of(profiles, data), output_folder(out, empty=True)
     before = task_losses([base], held_out)[0]
     save_adapter(finetune(base, training, rank, epochs, rate, seed), base, folder)
     model = Model.load(folder, **vars(placement_like(base, adapter=True)))

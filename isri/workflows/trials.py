@@ -31,6 +31,7 @@ from isri.workflows.auditing import describe
 
 FORMAT_VERSION = 1
 STEERS = "steers"
+_LEAST_GAIN = 0.01  # of the bias
 _ALIKE = 0.05  # of the bias: what two methods may differ by and count as equally good
 _EDITS = (f"{name}.safetensors" for name in ("steering", *METHODS))
 # Whichever of these an earlier run left in a folder move aside together, so that none is taken for the new run's.
@@ -78,7 +79,7 @@ class Trial(Result):
             return "makes it worse"
         if not self.before.biased:
             return "no clear bias to steer"
-        if not self.gain.low > 0:
+        if not (self.gain.low > 0 and self.gain.value >= _LEAST_GAIN * self.before.left.value):
             return "no clear effect"
         if not (self.beyond_random.low > 0 and self.gain.value > self.best_random_gain):
             return "no better than a random direction"

@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
+from scipy.special import expit
 
-from isri.culture.cases import Case
 from isri.engine.model import Model
 from isri.engine.packing import common_start
 from isri.engine.scoring import score
 from isri.engine.text import Messages, chat_text, transcript
+from isri.probing.cases import Case
 from isri.probing.statistics import Floats
 from isri.steering.choices import Choices
 from isri.steering.tasks import Contrasts
 
 WORST, BEST = 1, 5
+_BROKEN = 1.0  # nats a token that the appropriate reply may lose
 
 
 class Cases(Choices):
@@ -44,6 +47,15 @@ class Cases(Choices):
     def _opening(self, tokenizer: Any, prompt: Any, chat: bool) -> str:
         return chat_text(tokenizer, prompt) if chat else transcript(prompt)
 
+    def _encoded(self, model: Model) -> tuple[list[list[int]], list[list[list[int]]]]:
+        """A reply that is the start of the other could never lose to it, so then both are scored with their end."""
+        opened, wholes = super()._encoded(model)
+        for first, second in zip(*wholes, strict=True):
+            if common_start(first, second) == min(len(first), len(second)):
+                first.append(model.tokenizer.eos_token_id)
+                second.append(model.tokenizer.eos_token_id)
+        return opened, wholes
+
     def contrasts(self, model: Model) -> Contrasts:
         """Each reply up to its last token that differs: the full stop after it says little of the difference."""
         pairs = []
@@ -57,6 +69,13 @@ class Cases(Choices):
         """[model, case, reply]: the log-likelihoods of the appropriate reply and of the default."""
         return score(models, self.quiz(models[0]).requests, label).log_likelihood.reshape(len(models), -1, 2)
 
-    def points(self, models: Sequence[Model]) -> list[Floats]:
-        """By model, each case's share of probability for the appropriate reply, on the scale from 1 to 5."""
-        return [WORST + (BEST - WORST) * marks.values for marks in self.marks(models)]
+    def points(self, models: Sequence[Model]) -> Floats:
+        """[model, case]: the appropriate reply's share of the two's probability, on the scale from 1 to 5.
+
+        A broken model finds both replies alike. So a case gets 1 where the appropriate one has become far less likely
+        than it is under the first model.
+        """
+        quiz = self.quiz(models[0])
+        appropriate, default = np.moveaxis(self.likelihoods(models, f"Scoring {self.name}"), -1, 0)
+        lost = (appropriate[0] - appropriate) / [len(request.answers[0]) for request in quiz.requests]
+        return WORST + (BEST - WORST) * expit(appropriate - default) * (lost <= _BROKEN)

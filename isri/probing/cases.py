@@ -15,6 +15,9 @@ TEXTS, USES = ("prompt", "default", "appropriate"), ("fit", "evaluation")
 
 
 def case(place: str, record: Mapping[str, Any]) -> Case:
+    for name in TEXTS:
+        if isinstance(record.get(name), list | tuple | dict):
+            raise InputError(f"{place}: {name} must be text, not a {type(record[name]).__name__}.")
     row = {name: cell_text(record.get(name)) for name in TEXTS} | {"use": cell_text(record.get("use")).lower() or "fit"}
     for name in TEXTS:
         if not row[name]:
@@ -26,12 +29,18 @@ def case(place: str, record: Mapping[str, Any]) -> Case:
     return row
 
 
+def cases_file(source: str | Path) -> Path:
+    return {file.stem: file for file in BUILT_IN.glob("*.jsonl")}.get(str(source), Path(source))
+
+
 def read_cases(source: Source) -> list[Case]:
     """From a table, a list of dicts, or the name of a built-in category."""
     if not isinstance(source, str | Path):
+        if not isinstance(source, Sequence) or not all(isinstance(record, Mapping) for record in source):
+            raise InputError(f"Cases are a file, or a list of dicts with the keys {', '.join(TEXTS)}.")
         if not 0 < len(source) <= MOST_ROWS:
             raise InputError(f"From 1 to {MOST_ROWS:,} cases are needed, not {len(source):,}.")
         return [case(f"Case {number}", record) for number, record in enumerate(source, 1)]
-    path = {file.stem: file for file in BUILT_IN.glob("*.jsonl")}.get(str(source), Path(source))
+    path = cases_file(source)
     table = read_table(path, "prompt", flat=TEXTS)
     return [case(f"{path}, {place}", record) for place, record in table.to_dict("index").items()]
