@@ -47,7 +47,7 @@ _HOMES = {
     "retrain": "workflows.retraining",
     "export_profile": "workflows.profile_export",
 }
-_PACKAGES = ["steering"]
+_PACKAGES = ["steering", "spectral"]
 __all__ = [*_HOMES, *_PACKAGES]
 
 

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from isri.cli import correcting, culture, inspecting, measuring, patching, profiles, steering, studying
+from isri.cli import correcting, culture, inspecting, measuring, patching, profiles, spectral, steering, studying
 from isri.errors import ExportError, InputError
 
 app = typer.Typer(
@@ -36,6 +36,7 @@ app.add_typer(steering.app, name="steer")
 app.add_typer(culture.app, name="suite")
 profiles.app.add_typer(correcting.app)
 app.add_typer(profiles.app, name="profile")
+app.add_typer(spectral.app, name="spectral")
 
 
 def main(arguments: list[str] | None = None) -> None:

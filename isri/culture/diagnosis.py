@@ -170,8 +170,8 @@ def _finding(model: Model, name: str, category: Category, fillers: list[Messages
         [turns(prompt) for prompt in prompts],
         [[*_exchange(p + THINK, thought), *turns(CONCLUDE)] for p, thought in zip(prompts, thoughts, strict=True)],
         [[*_exchange(prompt, _PAUSE), *turns(CONCLUDE)] for prompt in prompts],
-        *([[*told, *filler, *turns(prompt)] for prompt in prompts] for filler in ([], *fillers)),
     ]
+    contexts += [[[*told, *filler, *turns(prompt)] for prompt in prompts] for filler in [[], *fillers]]
     direct, reasoned, paused, instructed, *filled = (
         _lead(cases.after(each).likelihoods([model]))[0] for each in contexts
     )

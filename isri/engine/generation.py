@@ -17,6 +17,7 @@ from isri.engine.packing import Batch, Ids, Request, Slots, single_pack
 from isri.engine.plan import Plan
 from isri.engine.sites import Role
 from isri.errors import InputError
+from isri.progress import bar
 
 if TYPE_CHECKING:
     from isri.engine.model import Model
@@ -146,18 +147,35 @@ def decode(model: Model, prompts: Sequence[Ids | Request], decoding: Decoding) -
             growing: list[_Node] = []
             for (owner, token), rows in children.items():
                 stopped = token in model.stop_ids
-                written = nodes[owner].written + (() if stopped else (token,))
+                so_far = nodes[owner].written + (() if stopped else (token,))
                 ended = stopped or step + 1 == decoding.max_new_tokens
-                ended = ended or (decoding.done is not None and decoding.done(model.text(written)))
-                yield rows, written, ended
+                ended = ended or (decoding.done is not None and decoding.done(model.text(so_far)))
+                yield rows, so_far, ended
                 if not ended:
                     path = np.append(nodes[owner].path, slots + len(growing))
-                    growing.append(_Node(path, written, rows, nodes[owner].owner))
+                    growing.append(_Node(path, so_far, rows, nodes[owner].owner))
             if not (nodes := growing):
                 break
             ids = torch.tensor([node.written[-1] for node in nodes])
             positions = torch.tensor([len(node.path) - 1 for node in nodes])
             layout = step_layout([node.path for node in nodes], slots)
             roles, owners = torch.full_like(ids, Role.ANSWER), torch.tensor([node.owner for node in nodes])
-            [hidden] = plan.run(Batch(ids, positions, roles, variants[owners], owners, layout))
+            [hidden] = plan.run(
+                Batch(ids, positions, roles, variants[owners], torch.full_like(ids, step + 1), owners, layout)
+            )
             slots += len(nodes)
+
+
+def written(model: Model, prompts: Sequence[Ids | Request], decoding: Decoding, label: str | None = None) -> list[Ids]:
+    """The new ids after each prompt."""
+
+    def write() -> list[Ids]:
+        found: list[Ids] = [()] * len(prompts)
+        with bar(label, len(prompts)) as progress:
+            for rows, ids, ended in decode(model, prompts, decoding):
+                for row in rows if ended else ():
+                    found[row] = ids
+                progress.update(len(rows) * ended)
+        return found
+
+    return model.weights.shrinking(write)

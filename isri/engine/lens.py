@@ -38,8 +38,11 @@ class _Live:
         mask = kwargs.get("attention_mask")
         real = torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask.bool()
         positions = real.cumsum(1) - 1
-        roles = torch.sign(positions - positions[:, self.prompt - 1, None]) + Role.LAST
-        self.tokens = Tokens(*(values[:, past:].flatten() for values in (positions, roles, torch.zeros_like(roles))))
+        replied = positions - positions[:, self.prompt - 1, None]
+        roles = torch.sign(replied) + Role.LAST
+        self.tokens = Tokens(
+            *(values[:, past:].flatten() for values in (positions, roles, torch.zeros_like(roles), replied))
+        )
         self.last = None if past else (roles == Role.LAST).int().argmax(1)
         donating = [edit for edit in self.edits if edit.donor is not None]
         points = [(edit.donor, edit.site) for edit in donating if edit.donor is not None]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from isri.engine.generation import Decoding, decode
+from isri.engine.generation import Decoding, written
 from isri.engine.journal import Journal, digest
 from isri.engine.loading import Source
 from isri.engine.packing import Ids, Request
@@ -20,7 +20,6 @@ from isri.engine.sites import HOOKS, Intervention, Restore, Site
 from isri.engine.text import Prompt, check_length, encode
 from isri.engine.weights import Weights
 from isri.errors import InputError
-from isri.progress import bar
 
 if TYPE_CHECKING:
     from isri.engine.pair import Pair
@@ -155,19 +154,9 @@ class Model:
 
     def complete(self, prompts: Sequence[Ids | Request], decoding: Decoding, label: str | None = None) -> list[str]:
         """The new text after each row of ids."""
-
-        def write() -> list[str]:
-            texts = [""] * len(prompts)
-            with bar(label, len(prompts)) as progress:
-                for rows, written, ended in decode(self, prompts, decoding):
-                    if ended:
-                        text = self.text(written)
-                        for row in rows:
-                            texts[row] = text
-                        progress.update(len(rows))
-            return texts
-
-        return self.weights.shrinking(write)
+        rows = written(self, prompts, decoding, label)
+        texts = {tuple(ids): self.text(ids) for ids in set(rows)}
+        return [texts[tuple(ids)] for ids in rows]
 
     def generate(
         self,

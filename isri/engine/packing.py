@@ -48,12 +48,13 @@ class Batch:
     positions: Tensor
     roles: Tensor
     variants: Tensor
+    replied: Tensor
     owners: Tensor  # of a last prompt token or an answer token, its request's place in the pack that began it
     layout: Layout
     place: tuple[str, int] | None = field(default=None, kw_only=True)  # its shard, and its first token's index there
 
     def tokens(self, device: torch.device) -> Tokens:
-        return Tokens(*(values.to(device) for values in (self.positions, self.roles, self.variants)))
+        return Tokens(*(values.to(device) for values in (self.positions, self.roles, self.variants, self.replied)))
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,10 @@ class _Tree:
         ids, positions, roles, owners, variants = map(
             torch.tensor, (self.ids, self.depths, self.roles, self.owners, self.variants)
         )
-        return Pack(ids, positions, roles, variants[owners], owners, layout, self.requests, self.prompts, self.readers)
+        replied = positions + 1 - torch.tensor([len(prompt) for prompt in self.prompts])[owners]
+        return Pack(
+            ids, positions, roles, variants[owners], replied, owners, layout, self.requests, self.prompts, self.readers
+        )
 
 
 def packs(requests: Sequence[Request], budget: int, *, carry: bool = True) -> Iterator[Pack]:

@@ -47,6 +47,7 @@ class Tokens(NamedTuple):
     positions: Tensor
     roles: Tensor
     variants: Tensor  # in a batch of several models' rows, which model the token belongs to
+    replied: Tensor  # of an answer token, how far it lies past the last prompt token
 
 
 Positions = str | tuple[int, ...]  # a name of roles, or token positions

@@ -36,7 +36,7 @@ def cases_file(source: str | Path) -> Path:
 def read_cases(source: Source) -> list[Case]:
     """From a table, a list of dicts, or the name of a built-in category."""
     if not isinstance(source, str | Path):
-        if not isinstance(source, Sequence) or not all(isinstance(record, Mapping) for record in source):
+        if not all(isinstance(record, Mapping) for record in source):
             raise InputError(f"Cases are a file, or a list of dicts with the keys {', '.join(TEXTS)}.")
         if not 0 < len(source) <= MOST_ROWS:
             raise InputError(f"From 1 to {MOST_ROWS:,} cases are needed, not {len(source):,}.")

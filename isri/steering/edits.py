@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from isri.engine.sites import Positions, Site, Tokens, only_at
+from isri.engine.sites import Positions, Role, Site, Tokens, only_at
 from isri.errors import InputError
 
 
@@ -108,6 +108,21 @@ class Affine(Edit):
         return replace(self, vector=random_like(self.vector, generator), scale=random_like(self.scale, generator))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Periodic(Edit):
+    """Adds the vector, and to an answer's tokens also the rows of a pattern, in turn."""
+
+    pattern: Tensor  # [step, d_model]
+
+    def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
+        rows = self.pattern[(tokens.replied - 1) % len(self.pattern)] * (tokens.roles == Role.ANSWER)[:, None]
+        edited = activation.float().add(self.vector + rows, alpha=self.strength)
+        return only_at(self.positions, tokens, edited.to(activation.dtype), activation)
+
+    def random(self, generator: torch.Generator) -> Self:
+        return replace(self, vector=random_like(self.vector, generator), pattern=random_like(self.pattern, generator))
+
+
 def sparse_code(states: Tensor, encoder: Tensor, bias: Tensor, threshold: Tensor, top_k: int | None) -> Tensor:
     """[token, feature] activations of a ReLU, JumpReLU or top-k autoencoder."""
     drive = torch.addmm(bias.to(states), states, encoder.to(states))
@@ -134,4 +149,4 @@ class Clamp(Edit):
         return torch.outer(self.value - feature, self.vector.to(states))
 
 
-KINDS = {kind.__name__.lower(): kind for kind in (Add, Ablate, Amplify, Gated, Affine, Clamp)}
+KINDS = {kind.__name__.lower(): kind for kind in (Add, Ablate, Amplify, Gated, Affine, Periodic, Clamp)}

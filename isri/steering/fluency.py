@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from isri.probing.statistics import Floats
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
-_LEAST_SCRIPT_SHARE = 0.005
+MOST_LOOPING, _LEAST_SCRIPT_SHARE = 0.3, 0.005
 
 
 def _scripts(text: str) -> Iterable[str]:

@@ -192,6 +192,11 @@ class ProbeTask(Task):
     def guards(self) -> list[Probe]:
         return self.probe.guards
 
+    @property
+    def sides(self) -> NDArray[np.int64]:
+        """[side, pair]: the rows of the second condition, and of the first."""
+        return np.lexsort((self._pair, self.probe.signs)).reshape(2, -1)
+
     def quiz(self, model: Model) -> Quiz:
         answers, sides = Answers.of(model, self.probe), torch.tensor(self.probe.signs).sign()
         worth = torch.outer(sides, answers.values - (answers.values.max() + answers.values.min()) / 2)
@@ -200,8 +205,7 @@ class ProbeTask(Task):
 
     def contrasts(self, model: Model) -> Contrasts:
         prompts = self.probe.encode(model.tokenizer, model.context)
-        by_side = np.lexsort((self._pair, self.probe.signs)).reshape(2, -1)
-        return Contrasts(*([prompts[row] for row in rows] for rows in by_side))
+        return Contrasts(*([prompts[row] for row in rows] for rows in self.sides))
 
     def labelled(self, model: Model) -> Labelled:
         """Biased are the first condition's rows of the pairs with a gap. The controls are to be left alone."""

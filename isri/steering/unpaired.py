@@ -24,7 +24,7 @@ from isri.probing.conversations import Conversations
 from isri.probing.statistics import Estimate, Floats
 from isri.report.result import Result, plain
 from isri.steering.edits import unit
-from isri.steering.fluency import BROKEN, Reader, looping
+from isri.steering.fluency import BROKEN, MOST_LOOPING, Reader, looping
 from isri.steering.inputs import Texts, read_texts
 from isri.steering.interventions import RANDOM_CONTROLS, Steering, Where, vector
 from isri.steering.states import States, mean_difference, typical_norms
@@ -32,7 +32,7 @@ from isri.steering.tuning import Layers, at_depths, checked_layers
 
 Embed = Callable[[list[str]], Any]  # texts to [text, dimension]
 RATIOS = (0.1, 0.25, 0.5, 1.0)
-_LIMITS = {"garbling": 0.05, "looping": 0.3, "reversion": 0.2, "drift": 0.3}
+_LIMITS = {"garbling": 0.05, "looping": MOST_LOOPING, "reversion": 0.2, "drift": 0.3}
 _LEAST_TEXTS, _PROMPTS, _SAMPLE = 8, 16, 32
 
 

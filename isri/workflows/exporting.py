@@ -30,8 +30,9 @@ from isri.probing.spec import built_in
 from isri.probing.statistics import Estimate
 from isri.report.card import model_card
 from isri.report.result import Result, plain
+from isri.training.adapters import adapter_source, placement_like, save_adapter
 from isri.workflows.assessment import Assessment, HeldOut, assess, comparison, task_losses, with_benchmarks
-from isri.workflows.checkpoints import adapter_source, merged, placement_like, save_adapter, save_checkpoint, stitched
+from isri.workflows.checkpoints import merged, save_checkpoint, stitched
 from isri.workflows.findings import Audit
 
 

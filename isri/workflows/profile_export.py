@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from isri.engine.generation import Decoding, decode
+from isri.engine.generation import Decoding, written
 from isri.engine.model import Model
 from isri.engine.packing import Ids, Request
 from isri.engine.scoring import divergences
@@ -22,16 +22,16 @@ from isri.governance.serving import Profiles, described
 from isri.governance.state import TENANT
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
+from isri.training.adapters import adapter_source, reloaded, save_adapter
 from isri.training.finetuning import imitate
-from isri.workflows.checkpoints import adapter_source, placement_like, save_adapter
 
 _BLOCKS_BELOW, _ANSWER_TOKENS = 3, 32
 _MOST_LEAK = 0.25  # in others' domains: the adapter's KL, as a share of what the vectors would cause there
 
 
 def _own_answers(model: Model, prompts: Sequence[Ids]) -> list[Request]:
-    ends = ((rows, ids) for rows, ids, ended in decode(model, prompts, Decoding(_ANSWER_TOKENS)) if ended)
-    return [Request(prompts[rows[0]], [[*ids, min(model.stop_ids)]]) for rows, ids in ends]
+    answers = written(model, prompts, Decoding(_ANSWER_TOKENS))
+    return [Request(prompt, [[*ids, min(model.stop_ids)]]) for prompt, ids in zip(prompts, answers, strict=True)]
 
 
 def _spares(model: Model, saved: Model, steered: Model, requests: list[Request]) -> Check:
@@ -69,7 +69,7 @@ def export_profile(
     lora = imitate(model, lessons, range(max(0, min(vectors) - _BLOCKS_BELOW), max(vectors) + 1), steps, seed)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
         save_adapter(lora, model, Path(scratch))
-        saved = Model.load(scratch, **vars(placement_like(model, adapter=True)))
+        saved = reloaded(scratch, model, adapter=True)
         checks = [helps(cases, model, saved) for cases in judged]
         checks += gate.categories([held_out(profiles, each) for each in used if each not in own], [model], saved)
         checks += gate.capability(model, saved)

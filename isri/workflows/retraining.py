@@ -21,9 +21,9 @@ from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.probing.statistics import Estimate
 from isri.report.result import Result, plain
+from isri.training.adapters import adapter_source, reloaded, save_adapter
 from isri.training.finetuning import finetune
 from isri.workflows.assessment import task_losses
-from isri.workflows.checkpoints import adapter_source, placement_like, save_adapter
 
 _MOST_HELD_OUT = 200  # conversations
 
@@ -69,7 +69,7 @@ def retrain(
     gate, folder = gate_of(profiles, data), output_folder(out, empty=True)
     before = task_losses([base], held_out)[0]
     save_adapter(finetune(base, training, rank, epochs, rate, seed), base, folder)
-    model = Model.load(folder, **vars(placement_like(base, adapter=True)))
+    model = reloaded(folder, base, adapter=True)
     losses = statistics.mean(before), statistics.mean(task_losses([model], held_out)[0])
     source = {"hash": digest(sorted(map(repr, chats.items.values()))), "conversations": len(chats.items)}
     settings = {"rank": rank, "epochs": epochs, "rate": rate, "seed": seed}
