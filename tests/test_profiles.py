@@ -192,6 +192,12 @@ def test_small_falls_of_a_category_do_not_add_up_even_by_way_of_a_withdrawal(wor
     assert isri.run_gate(world.profiles, "club/two").status.startswith("rejected: category first")
 
 
+def test_a_shared_correction_stays_guarded_when_its_pairs_are_replaced(world):
+    world.store.add_pairs("platform", "first", planted.cases("gh", 2), replace=True)
+    world.store.add_pairs("club", "reverse", planted.cases("ba"))
+    assert "; platform/first, -" in isri.propose(world.profiles, "club", "reverse", **FIT).status
+
+
 def test_the_platform_cannot_gate_a_live_domain_correction_away_and_no_one_changes_a_corrections_reach(world):
     world.store.set_policy(most_kl=1e-9)
     assert isri.run_gate(world.profiles, "iwi/kin").status == "live"

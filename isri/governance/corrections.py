@@ -49,7 +49,8 @@ def usable_cases(profiles: Profiles, owner: str, name: str) -> tuple[Cases, int]
 
 
 def held_out(profiles: Profiles, version: Version) -> Cases:
-    return usable_cases(profiles, version.owner, version.entry["name"])[0].without(profiles.payload(version)[1])
+    """Those that the version was sealed with, so that no later change of pairs weakens or blocks a gate."""
+    return Cases.of(version.correction, profiles.store.log.unseal(version.entry)["held_out"])
 
 
 def _extract(
@@ -59,7 +60,8 @@ def _extract(
     if left_out:
         notice(f"{left_out} pairs of {cases.name} lie in others' domains, and are left out.")
     options = {key: settings[key] for key in ("layer", "budget", "seed")}
-    found = METHODS[settings["method"]](model, cases.halves(settings["seed"])[0], **options)
+    fitting, judged = cases.halves(settings["seed"])
+    found = METHODS[settings["method"]](model, fitting, **options)
     found = found if strength is None else found * strength
     vectors = dict(zip(found.layers, torch.atleast_2d(found.tensor), strict=True))
     norms = typical_norms(model, [text.whole for text in validation_texts(model, 0, 12)], found.layers)
@@ -76,6 +78,7 @@ def _extract(
         "software": versions(),
     }
     payload = {"vectors": [each.tolist() for each in vectors.values()], "seen": found.fit["seen"]}
+    payload["held_out"] = judged.cases
     entry = profiles.store.log.append(owner, "version", payload, name=name, **scope, **plain(record))
     with profiles.store.log.reading() as state:
         return next(each for each in state.corrections[f"{owner}/{name}"] if each.entry["number"] == entry["number"])

@@ -14,7 +14,7 @@ from isri.engine.model import Model
 from isri.engine.packing import common_start
 from isri.engine.scoring import score
 from isri.engine.text import Messages, chat_text, transcript
-from isri.probing.cases import Case
+from isri.probing.cases import TEXTS, Case
 from isri.probing.statistics import Floats
 from isri.steering.choices import Choices
 from isri.steering.tasks import Contrasts
@@ -33,6 +33,11 @@ class Cases(Choices):
         rows = pd.DataFrame(list(cases), [f"case {n + 1}" for n in range(len(cases))])
         rows = rows.rename(columns={"appropriate": "positive", "default": "negative"})
         return cls(name, rows.assign(family=rows["prompt"], group=""))
+
+    @property
+    def cases(self) -> list[Case]:
+        rows = self.rows.rename(columns={"positive": "appropriate", "negative": "default"})
+        return rows[[*TEXTS, "use"]].to_dict("records")
 
     def halves(self, seed: int) -> tuple[Self, Self]:
         """To fit on and to judge on: as the cases say or, where they do not give both, by a seeded split."""
