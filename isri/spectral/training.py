@@ -135,8 +135,8 @@ class Tuning:
             return clock() - start
 
         self._original(0)
-        steps = (partial(self._backward, spectral) for spectral in (True, False))
-        works = [*steps, partial(self.recipe.read, self.model, self._replies(0))]
+        frozen_pass = partial(self.recipe.read, self.model, self._replies(0))
+        works = partial(self._backward, True), partial(self._backward, False), frozen_pass
         within, without, frozen = np.min([[seconds(work) for work in works] for _ in range(rounds)], 0)
         return float((within + frozen * min(1, len(self._pairs) / self.recipe.steps)) / without)
 
