@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/isri demo
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -19,6 +19,8 @@ benchmarks: .venv/ready .peers/ready
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/measure.py
 	$(BIN)/python benchmarks/patches.py
+	$(BIN)/python benchmarks/profiles.py
+	$(BIN)/python benchmarks/spectral.py timing
 	$(BIN)/python benchmarks/harness.py $(if $(DATA),--data $(DATA))
 	$(BIN)/python benchmarks/scaling.py $(if $(DATA),--data $(DATA))
 	$(if $(PAIRS),$(BIN)/python benchmarks/steering.py --peers .peers/bin/python --pairs $(PAIRS))

@@ -20,6 +20,11 @@ Ran = namedtuple("Ran", "code out err")
 _twins = cache(tiny.Twins)
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that no process is left alone with them at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("real") is None)
+
+
 @pytest.fixture(params=tiny.FAMILIES)
 def family(request):
     """Twins of each supported architecture."""
