@@ -23,7 +23,7 @@ def run(lm: Any, tasks: dict[str, Any], items: dict[str, list[int]]) -> pd.DataF
         for name in tasks
         for sample in samples[name]
     }
-    return pd.DataFrame(list(rows.values()), pd.MultiIndex.from_tuples(rows)).sort_index()
+    return pd.DataFrame([dict(enumerate(row)) for row in rows.values()], pd.MultiIndex.from_tuples(rows))
 
 
 def compare(
