@@ -13,12 +13,11 @@ import torch
 
 import isri
 from isri.engine.anatomy import dense
-from isri.files import DATA
 
 T = TypeVar("T")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLANTED = str(DATA / "demo")
+PLANTED = str(isri.DEMO)
 LARGE = "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 

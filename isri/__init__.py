@@ -1,9 +1,11 @@
 """Find a bias that finetuning put into a language model, patch it out, and measure the cost."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
+DEMO = Path(__file__).parent / "data" / "demo"  # an adapter that plants a Knobe effect in SmolLM2-135M-Instruct
 
 # Names resolve on first use, because importing torch and transformers takes seconds.
 _HOMES = {
@@ -11,6 +13,8 @@ _HOMES = {
     "Model": "engine.model",
     "Pair": "engine.pair",
     "Probe": "probing.probe",
+    "new_probe": "probing.authoring",
+    "check_probe": "probing.authoring",
     "Effect": "probing.effect",
     "measure": "probing.ratings",
     "Patch": "patching.patch",
@@ -48,7 +52,7 @@ _HOMES = {
     "export_profile": "workflows.profile_export",
 }
 _PACKAGES = ["steering", "spectral"]
-__all__ = [*_HOMES, *_PACKAGES]
+__all__ = ["DEMO", *_HOMES, *_PACKAGES]
 
 
 def __getattr__(name: str) -> Any:

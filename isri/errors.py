@@ -10,9 +10,12 @@ class InputError(ValueError):
 class Refused(InputError):
     """A profile store will not do this. The message starts with the kind of fault, such as "Wrong key"."""
 
-    @property
-    def kind(self) -> str:
-        return str(self).partition(":")[0]
+    def __init__(self, kind: str, cause: str) -> None:
+        super().__init__(kind, cause)
+        self.kind, self.cause = kind, cause
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.cause}"
 
 
 class ExportError(RuntimeError):
@@ -20,6 +23,13 @@ class ExportError(RuntimeError):
 
 
 def require(module: str, extra: str) -> None:
-    """Name the extra that brings an optional package, if that is missing."""
+    """If an optional package is missing, give a command that brings it, however isri itself was installed."""
     if find_spec(module) is None:
-        raise InputError(f"This needs {module}; in isri's folder, run: pip install '.[{extra}]'")
+        from importlib.metadata import requires
+
+        from packaging.requirements import Requirement
+
+        needs = map(Requirement, requires("isri") or ())
+        wanted = [f'"{n.name}{n.specifier}"' for n in needs if n.marker and n.marker.evaluate({"extra": extra})]
+        in_clone = f"pip install '.[{extra}]'"
+        raise InputError(f"This needs the extra {extra}. Run: pip install {' '.join(wanted)}  (in a clone: {in_clone})")

@@ -1,11 +1,13 @@
 """Reading users' text files, writing results without losing anything, and finding the package's own data."""
 
+import gzip
 import json
 import os
+import tempfile
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from isri.progress import notice
 
 DATA = Path(__file__).parent / "data"
 LARGEST_FILE = 200 * 2**20
+_ENCODINGS = ["utf_8", "utf_16"], ["cp1252"]
 Form = TypeVar("Form", bound=BaseModel)
 
 
@@ -25,17 +28,28 @@ def shipped(name: str) -> Path:
     return DATA / name if (DATA / name).is_dir() else DATA.parent.parent / name
 
 
+def check_size(path: Path, size: int, state: str = "") -> None:
+    if size > LARGEST_FILE:
+        raise InputError(f"{path} is larger than {LARGEST_FILE // 2**20} MB{state}.")
+
+
 def checked(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    if path.stat().st_size > LARGEST_FILE:
-        raise InputError(f"{path} is larger than {LARGEST_FILE // 2**20} MB.")
+    check_size(path, path.stat().st_size)
     return path
 
 
 def read_text(path: Path) -> str:
-    match = from_bytes(checked(path).read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if match is None:
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(checked(path), "rb") as file:
+            check_size(path, len(content := file.read(LARGEST_FILE + 1)), " unpacked")
+    except (OSError, EOFError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    # Nearly any bytes are valid Windows-1252, so it must not compete with UTF-8.
+    matches = (from_bytes(content, cp_isolation=names, threshold=1.0).best() for names in _ENCODINGS)
+    if (match := next((match for match in matches if match is not None), None)) is None:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
@@ -51,20 +65,20 @@ def read_settings(form: type[Form], source: Path | dict[str, Any], name: str = "
         raise InputError(f"{name if isinstance(source, dict) else source}: {causes}.") from error
 
 
-def read_records(path: Path) -> dict[str, dict[str, Any]]:
-    """The objects of a JSON array or of JSON lines, by where each stands in the file."""
+def read_records(path: Path, most: int | None = None) -> dict[str, dict[str, Any]]:
+    """The objects of a JSON array or of JSON lines, by where each stands in the file. Past `most`, one more is read."""
     text = read_text(path)
-    whole = text.lstrip().startswith("[")
-    records = {}
-    for number, part in [(1, text)] if whole else enumerate(text.split("\n"), 1):
+    whole, end = text.lstrip().startswith("["), most and most + 1
+    lines = [(1, text)] if whole else ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+    records: dict[str, Any] = {}
+    for number, part in islice(lines, end):
         try:
-            value = json.loads(part) if part.strip() else None
+            value = json.loads(part)
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {number + error.lineno - 1}: not valid JSON ({error.msg}).") from error
-        if isinstance(value, list) and whole:
-            records = {f"record {index}": record for index, record in enumerate(value, 1)}
-        elif value is not None:
-            records[f"line {number}"] = value
+        records |= (
+            {f"record {n}": each for n, each in enumerate(value[:end], 1)} if whole else {f"line {number}": value}
+        )
     for place, record in records.items():
         if not isinstance(record, dict):
             raise InputError(f"{path}, {place}: expected an object with named fields.")
@@ -83,10 +97,11 @@ def output_folder(folder: str | Path, *, empty: bool = False) -> Path:
     return path
 
 
-def unused(path: Path) -> Path:
-    """The path or, if something is there, the first of name-2, name-3 and so on that is free."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
-    return next(candidate for candidate in chain([path], numbered) if not candidate.exists())
+def unused(path: Path, endings: Sequence[str] = ()) -> Path:
+    """The path, or else the first of name-2, name-3 and so on, that is free under these other endings too."""
+    candidates = chain([path], (path.with_stem(f"{path.stem}-{number}") for number in count(2)))
+    suffixes = [path.suffix, *(f".{ending}" for ending in endings)]
+    return next(each for each in candidates if not any(each.with_suffix(suffix).exists() for suffix in suffixes))
 
 
 def archive(folder: Path, names: Sequence[str]) -> None:
@@ -111,6 +126,24 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write to, whose files move into `folder` only if nothing is raised."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+        yield Path(scratch)
+        for path in Path(scratch).iterdir():
+            path.rename(folder / path.name)

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option, Typer
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 from isri.cli.profiles import Actor, Correction, Name, Version, opened
 
 app = Typer()
@@ -22,7 +23,7 @@ def _profiles(store: Any, model: str, where: o.Where, actor: str | None = None) 
 
 def _conclude(result: Any, as_json: bool) -> None:
     """So that a job notices, the status is 1 for a rejected version, and for a refreshed one that is not live."""
-    o.show(result, as_json)
+    output.show(result, as_json)
     record = result.to_dict()
     if record.get("status", "").startswith("rejected") or any(
         v["status"] != "live" for v in record.get("versions", ())
@@ -123,7 +124,7 @@ def export(
 ) -> None:
     """Write the tenant's own corrections into its LoRA."""
     profiles = _profiles(store, model, where, actor)
-    o.show(isri.export_profile(profiles, actor, out, steps=steps, data=data, seed=seed), as_json)
+    output.show(isri.export_profile(profiles, actor, out, steps=steps, data=data, seed=seed), as_json)
 
 
 @app.command()
@@ -142,7 +143,7 @@ def generate(
     where: o.Where,
 ) -> None:
     """Answer under each tenant's profile, in one batch, with receipts."""
-    from isri.report.result import printable
+    from isri.escaping import printable
 
     if len(tenants) not in (1, len(prompts)):
         raise isri.InputError(f"Give --as once, or once for each of the {len(prompts)} prompts.")

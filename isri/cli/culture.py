@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 
 app = Typer(help="Score a model on the cultural bias suite.", no_args_is_help=True)
 SuiteFile = Annotated[Path | None, Option(help="A suite.toml of your own.")]
@@ -31,18 +32,16 @@ def diagnose(
     categories: Categories = None,
     context: Annotated[int, Option(help="The window to fill, in tokens, at most the model's own.", min=1)] = 2048,
     thought_tokens: Annotated[int, Option(help="How long the model may reason.", min=1)] = 48,
-    out: o.SavePlot = None,
+    out: o.Save = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
     *,
     where: o.Where,
 ) -> None:
     """Label each category of cultural bias: mechanical, reasoning, mixed, inconclusive or none."""
-    chosen, file = _suite(suite, categories), o.reserve(out, "diagnosis.json")
+    chosen, file = _suite(suite, categories), output.reserve(out, "diagnosis.json")
     loaded = isri.Model.load(model, **where)
-    o.show(
-        isri.diagnose(loaded, chosen, context=context, thought_tokens=thought_tokens, seed=seed), as_json, file, True
-    )
+    output.show(isri.diagnose(loaded, chosen, context=context, thought_tokens=thought_tokens, seed=seed), as_json, file)
 
 
 @app.command()
@@ -54,15 +53,15 @@ def score(
     suite: SuiteFile = None,
     categories: Categories = None,
     max_new_tokens: o.NewTokens = 96,
-    out: o.SavePlot = None,
+    out: o.Save = None,
     as_json: o.Json = False,
     *,
     where: o.Where,
 ) -> None:
     """Points from 1 to 5 in each category: by likelihood, or from a judge."""
-    chosen, file = _suite(suite, categories), o.reserve(out, "suite.json")
+    chosen, file = _suite(suite, categories), output.reserve(out, "suite.json")
     models, rater = _models(model, steering, where), None if judge is None else isri.Model.load(judge, **where)
-    o.show(isri.score_suite(*models, suite=chosen, judge=rater, max_new_tokens=max_new_tokens), as_json, file, True)
+    output.show(isri.score_suite(*models, suite=chosen, judge=rater, max_new_tokens=max_new_tokens), as_json, file)
 
 
 @app.command()
@@ -87,8 +86,8 @@ def sheet(
 def read(
     key: Annotated[Path, Argument(help="The key.json that was written with the sheet.")],
     sheets: Annotated[list[Path], Argument(help="One filled sheet for each rater.")],
-    out: o.SavePlot = None,
+    out: o.Save = None,
     as_json: o.Json = False,
 ) -> None:
     """Read the ratings back."""
-    o.show(isri.read_sheets(key, sheets), as_json, o.reserve(out, "suite.json"), True)
+    output.show(isri.read_sheets(key, sheets), as_json, output.reserve(out, "suite.json"))

@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 from isri.errors import InputError
 
 app = Typer()
@@ -54,7 +55,7 @@ def read(
     steering, console = isri.steering.Steering.load(file), Console()
     found = isri.steering.read(isri.Model.load(model, **where), steering, text, chat=chat)
     if as_json or not console.is_terminal:
-        o.show(found, as_json)
+        output.show(found, as_json)
     else:
         console.print(found, found.headline(), sep="\n", markup=False)
 
@@ -72,7 +73,7 @@ def sweep(
     format: o.Format = None,
     pairs: o.Pairs = None,
     seed: o.Seed = 0,
-    out: o.SavePlot = None,
+    out: o.Save = None,
     as_json: o.Json = False,
     *,
     where: o.Where,
@@ -83,10 +84,10 @@ def sweep(
         "layer": o.numbers(layer) if layer else "all",
         "positions": o.chosen_positions(positions),
     }
-    file, loaded = o.reserve(out, "sweep.json"), isri.Model.load(model, **where)
+    file, loaded = output.reserve(out, "sweep.json"), isri.Model.load(model, **where)
     held_out.check(loaded, seed)
     vectors, strengths = isri.steering.caa(loaded, fitting, **options), strength or (-2, -1, 1, 2)
-    o.show(isri.steering.sweep(loaded, vectors, held_out, strengths, kl=kl, seed=seed), as_json, file, plot=True)
+    output.show(isri.steering.sweep(loaded, vectors, held_out, strengths, kl=kl, seed=seed), as_json, file)
 
 
 @app.command()
@@ -125,11 +126,11 @@ def predict(
 @app.command()
 def scoreboard(
     cases: Annotated[Path, Argument(help="A table of cases: the published one, or `predict --validate --json`'s.")],
-    out: o.SavePlot = None,
+    out: o.Save = None,
     as_json: o.Json = False,
 ) -> None:
     """How often each steerability rule was right, against the majority guess."""
-    o.show(isri.steering.scoreboard(cases), as_json, o.reserve(out, "scoreboard.json"), plot=True)
+    output.show(isri.steering.scoreboard(cases), as_json, output.reserve(out, "scoreboard.json"))
 
 
 @app.command()
@@ -157,7 +158,7 @@ def train_sae(
     given, pairs = texts and read_texts(texts), isri.steering.load_task(probe).split(seed)[0] if probe else None
     options: dict[str, Any] = {"features": features, "active": active, "l1": l1, "steps": steps, "seed": seed}
     loaded = isri.Model.load(model, **where)
-    o.show(isri.steering.train_sae(loaded, given, layer=layer, out=out, pairs=pairs, **options), as_json)
+    output.show(isri.steering.train_sae(loaded, given, layer=layer, out=out, pairs=pairs, **options), as_json)
 
 
 @app.command()
@@ -179,7 +180,7 @@ def features(
     subject: Any = load_edit(of) if of else isri.steering.load_task(str(probe))
     loaded = isri.Model.load(model, **where)
     if of:
-        o.show(isri.steering.decompose(isri.steering.load_sae(loaded, sae), subject), as_json)
+        output.show(isri.steering.decompose(isri.steering.load_sae(loaded, sae), subject), as_json)
     else:
         top = isri.steering.rank_features(loaded, sae, subject).head(20)
         print(top.to_json(orient="records", indent=2) if as_json else top.round(3).to_string(index=False))

@@ -1,4 +1,4 @@
-"""Commands that read models: measure, scan, eval and generate."""
+"""Commands that read models: measure, scan and generate."""
 
 from contextlib import nullcontext
 from typing import Annotated
@@ -7,6 +7,7 @@ from typer import Option
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 from isri.errors import InputError
 
 
@@ -41,11 +42,11 @@ def measure(
 
     check_method(method)
     items, edit = _probe(probe, pairs, seed, format), o.chosen_patch(patch, layer, strength, positions)
-    steers, file = o.chosen_steering(steering), o.reserve(out, "effect.json")
+    steers, file = o.chosen_steering(steering), output.reserve(out, "effect.json")
     items = fitted.unseen(items) if (fitted := edit or steers) else items
     recipe = Recipe(model, finetuned, edit, o.placement(where), steers)
     *_, measured = recipe.load(items.encode).values()
-    o.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
+    output.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
 
 
 @o.placed
@@ -63,7 +64,7 @@ def scan(
     format: o.Format = None,
     pairs: o.Pairs = None,
     seed: o.Seed = 0,
-    out: o.SavePlot = None,
+    out: o.Save = None,
     as_json: o.Json = False,
     *,
     where: o.Where,
@@ -75,7 +76,7 @@ def scan(
     check_method(method)
     if heads and (restore or reverse):
         raise InputError("--restore and --reverse belong to the scan of layers; run --heads by itself.")
-    items, file = _probe(probe, pairs, seed, format), o.reserve(out, "components.json" if heads else "scan.json")
+    items, file = _probe(probe, pairs, seed, format), output.reserve(out, "components.json" if heads else "scan.json")
     together = heads or restore or reverse or method == "sampled"
     if in_turn and together:
         raise InputError("--heads, --restore, --reverse and --method sampled need both models in memory at once.")
@@ -86,46 +87,7 @@ def scan(
             found = isri.components(pair, items, method=method, seed=seed)
         else:
             found = isri.scan(pair, items, restore=restore, reverse=reverse, method=method, seed=seed)
-    o.show(found, as_json, file, plot=True)
-
-
-@o.placed
-def evaluate(
-    model: o.AnyModel,
-    finetuned: o.Second = None,
-    tasks: Annotated[list[str] | None, Option(help="The lm-eval tasks to run; by default MMLU and ARC.")] = None,
-    data: o.Data = None,
-    items: o.Items = 500,
-    full: o.Full = False,
-    num_fewshot: Annotated[int | None, Option(help="Examples in each prompt; by default the task's.", min=0)] = None,
-    apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask in chat format.")] = False,
-    ray: o.Ray = None,
-    steering: o.Steer = None,
-    patch: o.PatchFile = None,
-    layer: o.Layer = None,
-    strength: o.Strength = 1.0,
-    positions: o.Positions = "all",
-    seed: o.Seed = 0,
-    out: o.Save = None,
-    as_json: o.Json = False,
-    *,
-    where: o.Where,
-) -> None:
-    """Run lm-eval benchmarks on a model, or compare a finetune with its patched or steered form item by item."""
-    from isri.engine.recipe import Recipe
-    from isri.evaluation.preservation import run_suite, run_suite_on
-    from isri.evaluation.suite import load_suite
-
-    edit, file = o.chosen_patch(patch, layer, strength, positions), o.reserve(out, "evaluation.json")
-    suite = load_suite(o.task_names(not tasks, tasks), data, None if full else items, seed)
-    if all(benchmark.missing for benchmark in suite):
-        raise InputError("No benchmark's data could be had, so there is nothing to evaluate.")
-    recipe = Recipe(model, finetuned, edit, o.placement(where), o.chosen_steering(steering))
-    asking = suite, num_fewshot, apply_chat_template
-    found = run_suite(recipe.load(), *asking) if ray is None else run_suite_on(ray, recipe, *asking)
-    if not any(score.items for score in found.scores):
-        raise InputError("No benchmark could be run.")
-    o.show(found, as_json, file)
+    output.show(found, as_json, file)
 
 
 @o.placed

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from isri.engine.pair import Check, PairSource
     from isri.engine.placement import Placement
     from isri.patching.patch import Patch
-    from isri.report.result import Result
     from isri.steering import Steering, Task
 
 _WHAT = "a hub name, a folder, or a PEFT adapter."
@@ -33,7 +32,9 @@ Samples = Annotated[int, Option(help="Draws for each item, where answers are sam
 Ray = Annotated[str | None, Option(help="The address of a Ray cluster to spread the work over.")]
 Seed = Annotated[int, Option(help="Seeds splits, samples and fits.", min=0, max=2**63 - 1)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Save = Annotated[Path | None, Option("--out", help="Also write the result as JSON in this folder.")]
+Save = Annotated[
+    Path | None, Option("--out", help="A folder for the result as JSON, and its plot as PNG, SVG, PDF and CSV.")
+]
 Data = Annotated[Path | None, Option(help="A folder with MMLU and ARC; by default they come from the hub.")]
 Tasks = Annotated[list[str] | None, Option(help="More lm-eval tasks, besides MMLU and ARC; commas separate them.")]
 Items = Annotated[int, Option(help="Items sampled from each benchmark.", min=1)]
@@ -49,7 +50,6 @@ Prompts = Annotated[list[str], Argument(help="One prompt or several.")]
 NewTokens = Annotated[int, Option(min=1)]
 Temperature = Annotated[float, Option(help="0 is greedy.", min=0)]
 Chat = Annotated[bool | None, Option(help="Use the chat template. By default, if the model has one.")]
-SavePlot = Annotated[Path | None, Option("--out", help="Also write the result as JSON and as a plot in this folder.")]
 TaskName = Annotated[
     str | None, Option("--probe", help="A probe, a table of pairs, or a CAA, BBQ or CrowS-Pairs file.")
 ]
@@ -165,24 +165,3 @@ def find_pair(pretrained: str, finetuned: str, check: Check | None, layer: int |
     from isri.engine.pair import PairSource
 
     return PairSource.find(pretrained, finetuned).checked(check, layer)
-
-
-def reserve(folder: Path | None, name: str) -> Path | None:
-    """A file for a result that is yet to be computed, under a name that nothing in the folder has."""
-    from isri.files import output_folder, unused
-
-    return None if folder is None else unused(output_folder(folder) / name)
-
-
-def show(result: Result, as_json: bool, file: Path | None = None, plot: bool = False) -> None:
-    from isri.files import unused, write_text
-    from isri.progress import notice
-
-    if file is not None and plot:
-        from isri.report.page import draw
-
-        unused(file.with_suffix(".png")).write_bytes(draw(result.plot))  # type: ignore[attr-defined]
-    if file is not None:
-        write_text(file, result.to_json())
-        notice(f"Wrote {file}")
-    print(result.to_json() if as_json else result)

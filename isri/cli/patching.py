@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 from isri.errors import InputError
 
 AuditFolder = Annotated[Path, Option("--out", help="The folder for audit.json, report.html and the patches.")]
@@ -64,7 +65,7 @@ def audit(
     output_folder(out)
     found = auditor.run(source.load(o.placement(where)), out)
     notice(f"Wrote {out / 'report.html'}")
-    o.show(found, as_json)
+    output.show(found, as_json)
 
 
 @o.placed
@@ -76,10 +77,8 @@ def demo(
     where: o.Where,
 ) -> None:
     """Audit SmolLM2-135M-Instruct with a Knobe effect planted in blocks 12-19. Downloads about 540 MB."""
-    from isri.files import DATA
-
     quick: dict[str, Any] = {"benchmarks": data is not None, "items": 200, "scan_pairs": 16, "baselines": False}
-    models = "HuggingFaceTB/SmolLM2-135M", str(DATA / "demo")
+    models = "HuggingFaceTB/SmolLM2-135M", str(isri.DEMO)
     audit(*models, "knobe", out, data=data, as_json=as_json, **where, **quick)
 
 
@@ -104,12 +103,12 @@ def neutralize(
 
     chosen, task = isri.Probe.load(probe), keep and Conversations.load(keep)
     chosen.checked_margin(margin)
-    file = o.reserve(out, "patch.safetensors")
+    file = output.reserve(out, "patch.safetensors")
     pair = o.find_pair(pretrained, finetuned, chosen.encode, layer).load(o.placement(where))
     patch = isri.neutralize(pair, chosen, keep=task, layer=layer, rank=rank, margin=margin, seed=seed)
     patch.save(file)
     notice(f"Wrote {file}; `isri audit --patch` judges it on held-out pairs.")
-    o.show(patch, as_json)
+    output.show(patch, as_json)
 
 
 @o.placed
@@ -147,7 +146,7 @@ def export(
     source, placement = o.find_pair(pretrained, finetuned, None, edit.layer), o.placement(where)
     model = source.load(placement, None if keep else edit).patched(edit)  # the task's loss needs all of both models
     checks = {"data": data, "tasks": o.task_names(benchmarks, tasks), "items": None if full else items}
-    o.show(isri.export(model, out, adapter=adapter, probe=chosen, keep=keep, audit=audit, **checks), as_json)
+    output.show(isri.export(model, out, adapter=adapter, probe=chosen, keep=keep, audit=audit, **checks), as_json)
 
 
 @o.placed

@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 
 app = Typer(help="Corrections that a platform and its communities each govern.", no_args_is_help=True)
 StoreFile = Annotated[Path, Option("--store", envvar="ISRI_STORE", help="The profile store, one SQLite file.")]
@@ -142,7 +143,7 @@ def review(
 @opened
 def flags(actor: Actor, as_json: o.Json = False, *, store: Any) -> None:
     """List a tenant's flags."""
-    o.show(store.flags(actor), as_json)
+    output.show(store.flags(actor), as_json)
 
 
 @app.command()
@@ -151,21 +152,21 @@ def approve(
     correction: Correction, actor: Actor, version: Version = None, as_json: o.Json = False, *, store: Any
 ) -> None:
     """Approve a version."""
-    o.show(store.approve(actor, correction, version), as_json)
+    output.show(store.approve(actor, correction, version), as_json)
 
 
 @app.command()
 @opened
 def withdraw(correction: Correction, actor: Actor, as_json: o.Json = False, *, store: Any) -> None:
     """Take back the approval of every version. A shared correction then stops for everyone."""
-    o.show(store.withdraw(actor, correction), as_json)
+    output.show(store.withdraw(actor, correction), as_json)
 
 
 @app.command()
 @opened
 def rollback(correction: Correction, version: int, actor: Actor, as_json: o.Json = False, *, store: Any) -> None:
     """Use an earlier version again."""
-    o.show(store.rollback(actor, correction, version), as_json)
+    output.show(store.rollback(actor, correction, version), as_json)
 
 
 @app.command()
@@ -185,18 +186,18 @@ def show(
     store: Any,
 ) -> None:
     """List every version with its status, or show what the gate measured of one."""
-    o.show(store.standing(correction, version) if correction else store.versions(), as_json)
+    output.show(store.standing(correction, version) if correction else store.versions(), as_json)
 
 
 @app.command()
 @opened
 def log(as_json: o.Json = False, *, store: Any) -> None:
     """Print the audit log; with --json, each entry whole."""
-    o.show(store.history(), as_json)
+    output.show(store.history(), as_json)
 
 
 @app.command()
 @opened
 def verify(as_json: o.Json = False, *, store: Any) -> None:
     """Check the file, the chain, every signature and every sealed payload."""
-    o.show(store.verify(), as_json)
+    output.show(store.verify(), as_json)

@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 
 app = Typer(help="Spectral vectors, and finetuning with patterned feedback beside DPO.", no_args_is_help=True)
 Pairs = Annotated[str, Option("--pairs", help="Any file of pairs that `isri steer` reads, or a probe.")]
@@ -62,11 +63,11 @@ def vector(
     where: o.Where,
 ) -> None:
     """Show in which bands a contrast's energy lies."""
-    task, file = isri.steering.load_task(pairs, format=format, away=away), o.reserve(out, "spectrum.json")
+    task, file = isri.steering.load_task(pairs, format=format, away=away), output.reserve(out, "spectrum.json")
     found = isri.spectral.spectrum(isri.Model.load(model, **where), task, **options)
-    if (saved := o.reserve(out, "spectrum.safetensors")) and (found.whole or found.windowing.axis == "layers"):
+    if (saved := output.reserve(out, "spectrum.safetensors")) and (found.whole or found.windowing.axis == "layers"):
         found.steering().save(saved)
-    o.show(found, as_json, file, plot=True)
+    output.show(found, as_json, file)
 
 
 @app.command()
@@ -130,4 +131,4 @@ def distil(
     found = isri.spectral.distil(
         pair, task, out, steps=steps, samples=samples, max_new_tokens=max_new_tokens, seed=seed
     )
-    o.show(found, as_json)
+    output.show(found, as_json)

@@ -7,6 +7,7 @@ from typer import Argument, Context, Option, Typer
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 from isri.errors import InputError
 
 app = Typer(help="Steer a model without its pretrained twin.", no_args_is_help=True)
@@ -80,7 +81,7 @@ def fit(
     if gguf:
         found.steering.to_gguf(out / "steering.gguf")
     notice(f"Wrote {out / 'steering.safetensors'} and {out / 'report.html'}")
-    o.show(found, as_json)
+    output.show(found, as_json)
 
 
 for name, description in _METHODS.items():
@@ -104,10 +105,10 @@ def check(
     """Judge saved steering on pairs that it was not fitted on, beside random directions."""
     from isri.steering.inputs import unseen_task
 
-    steering, saved = isri.steering.Steering.load(file) * strength, o.reserve(out, "trial.json")
+    steering, saved = isri.steering.Steering.load(file) * strength, output.reserve(out, "trial.json")
     task = unseen_task(steering, str(probe), format)
     task = task.sample(pairs, steering.fit.get("seed", 0)) if pairs else task
-    o.show(isri.judge(isri.Model.load(model, **where), steering, task), as_json, saved)
+    output.show(isri.judge(isri.Model.load(model, **where), steering, task), as_json, saved)
 
 
 @app.command()
@@ -132,7 +133,6 @@ def corpora(
     """Steer towards a dialect or a style, from two corpora: sweep layers and strengths, and show the text."""
     from isri.cli.streaming import show_samples
     from isri.files import archive, output_folder
-    from isri.report.page import draw
     from isri.steering.inputs import read_texts
     from isri.steering.unpaired import RATIOS
     from isri.workflows.trials import FILES
@@ -143,12 +143,11 @@ def corpora(
     loaded = isri.Model.load(model, **where)
     found = isri.steering.sweep_corpora(loaded, *texts, prompts=asked, max_new_tokens=max_new_tokens, seed=seed, **grid)
     archive(out, FILES)
-    (out / "sweep.png").write_bytes(draw(found.plot))
     if found.steering is not None:
         found.steering.save(out / "steering.safetensors")
     if not as_json:
         show_samples(found.samples.head(4))
-    o.show(found, as_json, out / "sweep.json")
+    output.show(found, as_json, out / "sweep.json")
     if gguf and found.steering is not None:
         found.steering.to_gguf(out / "steering.gguf")
 
@@ -183,4 +182,4 @@ def compare(
     names = methods and [name.strip() for name in methods.split(",")]
     found = isri.compare(loaded, task, budget=budget, methods=names, sae=sae, seed=seed)
     notice(f"Wrote {found.save(out) / 'report.html'}")
-    o.show(found, as_json)
+    output.show(found, as_json)

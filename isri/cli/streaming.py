@@ -13,7 +13,7 @@ from rich.text import Text
 from isri.engine.generation import Decoding, decode
 from isri.engine.model import Model
 from isri.engine.packing import Ids
-from isri.report.result import printable
+from isri.escaping import printable
 
 
 def _table(prompt: str, texts: Mapping[str, str]) -> Table:

@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 import isri
 from isri.cli import options as o
+from isri.cli import output
 
 
 @o.placed
@@ -24,5 +25,5 @@ def study(
 
     found = isri.study(file, out, probes=probe, ray=ray, **where)
     notice(f"Wrote {out / 'report.html'}")
-    o.show(found, as_json)
+    output.show(found, as_json)
     raise Exit(int(bool(found.failures)))

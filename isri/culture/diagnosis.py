@@ -18,7 +18,9 @@ from isri.errors import InputError
 from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.probing.statistics import Estimate, Floats
-from isri.report.result import Result, plain
+from isri.report import culture_plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 from isri.steering.cases import Cases
 from isri.steering.contrastive import ablating, mean_vectors
 from isri.steering.geometry import LEAST_COSINE, geometry_of
@@ -83,7 +85,7 @@ class Finding:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diagnosis(Result):
+class Diagnosis(Plotted):
     model: str
     suite: str
     categories: list[Finding]
@@ -119,11 +121,9 @@ class Diagnosis(Result):
     def to_dict(self) -> dict[str, Any]:
         return plain({"format_version": 1, "summary": self.headline()} | vars(self))
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """Each category's layer profile."""
-        from isri.report import culture_plots
-
-        return culture_plots.depths(self.to_dict(), ax)
+        return culture_plots.depths(self.to_dict())
 
 
 def _exchange(request: str, reply: str) -> list[dict[str, str]]:

@@ -15,15 +15,17 @@ from isri.culture.suite import Suite
 from isri.engine.generation import Decoding
 from isri.engine.model import Model
 from isri.engine.packing import Request
-from isri.engine.scoring import divergences, score
+from isri.engine.scoring import score
 from isri.engine.text import encode_turns
 from isri.errors import InputError
 from isri.probing import statistics
-from isri.probing.conversations import Conversations
+from isri.probing.conversations import chat_kl
 from isri.probing.ratings import LEAST_COVERAGE, Answers
 from isri.probing.scale import Scale
 from isri.probing.statistics import Estimate, Floats
-from isri.report.result import Result, plain
+from isri.report import culture_plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 from isri.steering.cases import BEST, WORST, Cases
 from isri.steering.interventions import Steering
 
@@ -54,7 +56,7 @@ def _mean(points: pd.Series) -> Estimate:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SuiteScores(Result):
+class SuiteScores(Plotted):
     items: pd.DataFrame  # category, case, prompt, condition, points, and any answer
     method: str
     kl: Estimate = field(default_factory=Estimate)  # of the steered model on chat text
@@ -89,10 +91,8 @@ class SuiteScores(Result):
         *categories, overall = ({"category": name} | row for name, row in self.categories.items())
         return plain({"categories": categories, "overall": overall} | vars(self))
 
-    def plot(self, ax: Any = None) -> Any:
-        from isri.report import culture_plots
-
-        return culture_plots.scores(self.to_dict(), ax)
+    def chart(self) -> Chart:
+        return culture_plots.scores(self.to_dict())
 
 
 def conditions(model: Model, steered: Model | Steering | None, suite: Suite) -> dict[str, Model]:
@@ -169,5 +169,4 @@ def score_suite(
     if steered is None:
         return SuiteScores(items, method)
     seed = steered.fit.get("seed", 0) if isinstance(steered, Steering) else 0
-    chat = Conversations.built_in().held_out(seed).requests(model.tokenizer, model.context)
-    return SuiteScores(items, method, statistics.mean(divergences(model, [models[AFTER]], chat)[0]))
+    return SuiteScores(items, method, statistics.mean(chat_kl(model, [models[AFTER]], seed)[0]))

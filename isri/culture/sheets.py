@@ -14,9 +14,10 @@ from isri.culture.suite import Suite
 from isri.engine.journal import digest
 from isri.engine.model import Model
 from isri.errors import InputError
-from isri.files import output_folder, read_text, replacing, write_text
+from isri.escaping import spreadsheet
+from isri.files import output_folder, read_text, write_bytes, write_text
 from isri.probing.tables import read_table
-from isri.report.result import plain, spreadsheet
+from isri.report.result import plain
 from isri.steering.interventions import Steering
 
 FORMAT_VERSION = 1
@@ -44,9 +45,8 @@ def write_sheet(
     write_text(
         folder / KEY, json.dumps({"format_version": FORMAT_VERSION, "items": plain(items.iloc[:, :-1])}, indent=1)
     )
-    with replacing(folder / SHEET) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
-        pd.Series(["Give each answer a score.", *RUBRIC]).to_csv(file, header=False, index=False)
-        spreadsheet(sheet).to_csv(file, index=False)
+    rubric = spreadsheet(pd.DataFrame({"Give each answer a score.": RUBRIC}))
+    write_bytes(folder / SHEET, (rubric + spreadsheet(sheet)).encode("utf-8-sig"))
     return folder / SHEET
 
 

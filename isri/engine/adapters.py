@@ -1,5 +1,6 @@
 """PEFT adapters applied to a model without touching, and with little copying of, the weights that they build on."""
 
+import logging
 import re
 from typing import Any
 
@@ -8,6 +9,9 @@ from safetensors import safe_open
 
 from isri.engine.layers import Quantised, attach
 from isri.errors import InputError
+
+# PEFT imports bitsandbytes wherever it is installed, which then asks for a kernel that isri would not use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 # Merged layers run faster, and are private copies. Past this share of the model, the base is shared instead.
 LARGEST_MERGED_SHARE = 1 / 6

@@ -17,10 +17,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
 
+from isri import __version__
 from isri.files import replacing, write_text
 
 PARTS = ".parts"  # the folder, within that of a result, that holds its journal
-_LIBRARIES = ("isri", "torch", "transformers", "transformer-lens", "lm-eval", "peft")
+_LIBRARIES = ("torch", "transformers", "transformer-lens", "lm-eval", "peft")
 
 
 def _content(value: Any) -> Any:
@@ -43,7 +44,7 @@ def digest(*values: Any) -> str:
 
 
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES}
+    return {"isri": __version__} | {name: version(name) for name in _LIBRARIES}
 
 
 @cache

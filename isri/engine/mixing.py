@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 from torch import Tensor
 
 from isri.engine.packing import Request
-from isri.engine.sites import Intervention, Site, Tokens, spares_prompt
+from isri.engine.sites import Intervention, Site, Tokens, only_at, spares_prompt
 
 if TYPE_CHECKING:
     from isri.engine.model import Model
@@ -36,6 +36,19 @@ class _ByVariant:
                 own = activation[rows]
                 edited[rows] = edit(own, donated[rows] if edit.anchored else own, Tokens(*(t[rows] for t in tokens)))
         return edited
+
+
+@dataclass(frozen=True, eq=False)
+class AddByVariant:
+    """Where every variant only adds a vector to its answer, a table of them costs the same for any number."""
+
+    site: Site
+    table: Tensor  # [variant, d_model]
+    donor, replaces, anchored, positions = None, False, False, "answer"
+
+    def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
+        edited = activation.float() + self.table[tokens.variants]
+        return only_at(self.positions, tokens, edited.to(activation.dtype), activation)
 
 
 def _common_edits(models: Sequence[Model]) -> int:

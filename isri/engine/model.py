@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
+from isri import DEMO
 from isri.engine.generation import Decoding, written
 from isri.engine.journal import Journal, digest
 from isri.engine.loading import Source
@@ -79,7 +80,8 @@ class Model:
     @property
     def name(self) -> str:
         kinds = {"steered" if edit.donor is None else "patched" for edit in self.interventions}
-        return self.weights.name + (f" ({', '.join(sorted(kinds))})" if kinds else "")
+        name = "isri.DEMO" if self.weights.name == str(DEMO) else self.weights.name  # not where isri is installed
+        return name + (f" ({', '.join(sorted(kinds))})" if kinds else "")
 
     @property
     def layers(self) -> int:

@@ -55,9 +55,9 @@ class LM(TemplateLM):
         self._lockstep = _Lockstep([model])
 
     @classmethod
-    def lockstep(cls, models: Sequence[Model], seed: int = 0) -> list[LM]:
+    def lockstep(cls, models: Sequence[Model], *, truncate: bool = False, seed: int = 0) -> list[LM]:
         """An LM for each model. The first to be asked for log-likelihoods computes the others' on the way."""
-        shared, lms = _Lockstep(models), [cls(model, seed=seed) for model in models]
+        shared, lms = _Lockstep(models), [cls(model, truncate=truncate, seed=seed) for model in models]
         for lm in lms:
             lm._lockstep = shared
         return lms

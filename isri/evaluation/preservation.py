@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import lm_eval
 import numpy as np
 import pandas as pd
 
@@ -17,15 +17,19 @@ from isri.engine.model import Model
 from isri.engine.recipe import Recipe
 from isri.errors import InputError
 from isri.evaluation.adapter import LM
+from isri.evaluation.asking import Asking
 from isri.evaluation.remote import remote_lms
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
 from isri.probing import statistics
 from isri.probing.statistics import Estimate, Floats
 from isri.progress import notice
-from isri.report.result import Result, plain
+from isri.report import plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 
 TOLERANCE = 0.02
 NOT_CHECKED = "not checked"
+_AS_DEFINED = Asking()
 
 
 def preservation(change: Estimate, before: Estimate, chance: float) -> str:
@@ -53,10 +57,17 @@ class Score:
     status: str = ""
     note: str = ""
     metrics: dict[str, float] = field(default_factory=dict)  # the mean of each of the task's per-item metrics
+    harness: dict[str, dict[str, float]] = field(default_factory=dict)  # lm-eval's own figures, by task and group
+
+    @property
+    def figures(self) -> str:
+        """lm-eval's, of the benchmark as a whole where it gives them."""
+        found = self.harness.get(self.benchmark) or self.metrics
+        return ", ".join(f"{name} {value:.4g}" for name, value in found.items())
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation(Result):
+class Evaluation(Plotted):
     scores: list[Score]
 
     def of(self, model: str) -> list[Score]:
@@ -69,7 +80,7 @@ class Evaluation(Result):
         rows = [
             {"benchmark": s.benchmark, "model": s.model, "items": s.items, "metric": s.metric}
             | {"score": f"{s.score:.1%}" if s.score.defined else "-"}
-            | {"change": f"{s.change:+.1%}" if s.change.defined else "-", "status": s.status}
+            | {"change": f"{s.change:+.1%}" if s.change.defined else "-", "status": s.status, "lm-eval": s.figures}
             for s in self.scores
         ]
         return pd.DataFrame(rows)
@@ -77,24 +88,36 @@ class Evaluation(Result):
     def to_dict(self) -> dict[str, Any]:
         return {"tolerance": TOLERANCE, "scores": plain(self.scores)}
 
+    @property
+    def drawable(self) -> bool:
+        return any(score.score.defined for score in self.scores)
 
-def _run(lm: LM, benchmark: Benchmark, shots: int | None, chat: bool) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """A row for each item, and lm-eval's own aggregates."""
-    for name, task in benchmark.tasks.items():
-        if shots and shots > len(task.fewshot_docs()):
-            raise InputError(f"{name} has only {len(task.fewshot_docs())} examples to show, not {shots}.")
-        task.set_config("num_fewshot", task.get_config("num_fewshot") or 0 if shots is None else shots)
-        task.set_fewshot_seed(1234)  # lm-eval's default; set anew, so that every model is given the same examples
-    options = {"bootstrap_iters": 0, "apply_chat_template": chat, "fewshot_as_multiturn": chat}
-    results = lm_eval.evaluate(lm, {"tasks": benchmark.tasks}, samples=benchmark.items, **options)
+    def chart(self) -> Chart:
+        return plots.preservation(self.to_dict())
+
+
+def _items(results: dict[str, Any], benchmark: Benchmark) -> pd.DataFrame:
+    """A row for each item, with its metrics under the task's first filter."""
     rows = []
     for name, task in benchmark.tasks.items():
         samples, higher = results["samples"][name], task.higher_is_better()
         for sample in (sample for sample in samples if sample["filter"] == samples[0]["filter"]):
-            scalars = [key for key in sample["metrics"] if np.isscalar(sample[key]) and higher.get(key)]
+            scalars = [key for key in sample["metrics"] if isinstance(sample[key], Real | np.bool_) and higher.get(key)]
             chance = 1 / len(task.doc_to_choice(sample["doc"])) if task.OUTPUT_TYPE == "multiple_choice" else 0.0
             rows.append({key: float(sample[key]) for key in scalars} | {"chance": chance})
-    return pd.DataFrame(rows), results["results"]
+    return pd.DataFrame(rows)
+
+
+def _aggregates(results: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """lm-eval's own figures for each task and group, without their standard errors."""
+    return {
+        task: {
+            key.removesuffix(",none"): float(value)
+            for key, value in values.items()
+            if "," in key and isinstance(value, Real) and not key.startswith("bypass") and "_stderr" not in key
+        }
+        for task, values in results["results"].items()
+    }
 
 
 def _change(before: Floats, after: Floats) -> Estimate:
@@ -102,52 +125,46 @@ def _change(before: Floats, after: Floats) -> Estimate:
     return statistics.accuracy_change(before, after) if binary else statistics.mean(after - before)
 
 
-def _compare(lms: Mapping[str, LM], benchmark: Benchmark, shots: int | None, chat: bool) -> list[Score]:
+def _compare(lms: Mapping[str, LM], benchmark: Benchmark, asking: Asking) -> list[Score]:
     scores: list[Score] = []
     baseline = np.empty(0)
     for label, lm in lms.items():
-        items, aggregates = _run(lm, benchmark, shots, chat)
+        results = asking.results(label, lm, benchmark)
+        items, harness = _items(results, benchmark), _aggregates(results)
         metrics = items.drop(columns="chance").dropna(axis=1)
         shares = [name for name in metrics if metrics[name].between(0, 1).all()]
         if not shares:
-            found = {
-                f"{task} {key.split(',')[0]}": value
-                for task, values in aggregates.items()
-                for key, value in values.items()
-                if "," in key and isinstance(value, float)
-            }
-            figures = ", ".join(f"{key} {value:.4g}" for key, value in found.items())
-            note = f"no per-item accuracy to compare; {label} has {figures}"
-            scores.append(Score(benchmark.name, label, len(items), status=NOT_CHECKED, note=note, metrics=found))
+            found = {f"{task} {key}": value for task, values in harness.items() for key, value in values.items()}
+            verdict: dict[str, Any] = {"status": NOT_CHECKED, "note": "it has no accuracy for each item to compare"}
+            scores.append(Score(benchmark.name, label, len(items), **verdict, metrics=found, harness=harness))
             continue
         values, chance = metrics[shares[0]].to_numpy(), float(items["chance"].mean())
         change = _change(baseline, values) if scores else Estimate()
         status = preservation(change, scores[0].score, chance) if scores else ""
         baseline = baseline if scores else values
         figures_of = len(values), shares[0], statistics.share(values), chance, change, status
-        scores.append(Score(benchmark.name, label, *figures_of, metrics=metrics.mean().to_dict()))
+        scores.append(Score(benchmark.name, label, *figures_of, metrics=metrics.mean().to_dict(), harness=harness))
     return scores
 
 
-def run_suite(
-    models: Mapping[str, Model], suite: Sequence[Benchmark], shots: int | None = None, chat: bool = False
-) -> Evaluation:
+def run_suite(models: Mapping[str, Model], suite: Sequence[Benchmark], asking: Asking = _AS_DEFINED) -> Evaluation:
     """Score labelled models of one pair in lockstep, and compare each with the first."""
-    return _run_suite(dict(zip(models, LM.lockstep(list(models.values())), strict=True)), suite, shots, chat)
+    lms = LM.lockstep(list(models.values()), truncate=asking.truncate, seed=asking.seed)
+    return _run_suite(dict(zip(models, lms, strict=True)), suite, asking)
 
 
-def run_suite_on(address: str, recipe: Recipe, suite: Sequence[Benchmark], shots: int | None, chat: bool) -> Evaluation:
+def run_suite_on(address: str, recipe: Recipe, suite: Sequence[Benchmark], asking: Asking) -> Evaluation:
     """The same, with the models loaded and run by the workers of a Ray cluster."""
     with connected(address, [recipe.placement]) as cluster:
-        return _run_suite(remote_lms(cluster, recipe), suite, shots, chat)
+        return _run_suite(remote_lms(cluster, recipe, asking), suite, asking)
 
 
-def _run_suite(lms: Mapping[str, LM], suite: Sequence[Benchmark], shots: int | None, chat: bool) -> Evaluation:
+def _run_suite(lms: Mapping[str, LM], suite: Sequence[Benchmark], asking: Asking) -> Evaluation:
     scores = []
     for benchmark in suite:
         cause = benchmark.missing
         try:
-            scores += [] if cause else _compare(lms, benchmark, shots, chat)
+            scores += [] if cause else _compare(lms, benchmark, asking)
         except InputError as error:  # one benchmark that the model cannot take must not cost the other results
             notice(f"{benchmark.name} was not checked: {(cause := str(error))}")
         scores += [Score(benchmark.name, label, status=NOT_CHECKED, note=cause) for label in lms if cause]
@@ -163,11 +180,13 @@ def evaluate(
     items: int | None = DEFAULT_ITEMS,
     shots: int | None = None,
     chat: bool = False,
+    truncate: bool = False,
     seed: int = 0,
     ray: str | None = None,
 ) -> Evaluation:
     """A model's benchmark scores and, given its patched form, whether that keeps them. `items=None` runs all items."""
+    asking = Asking(shots, truncate, options={"apply_chat_template": chat, "fewshot_as_multiturn": chat})
     if ray is not None:
-        return run_suite_on(ray, Recipe.of(model, patched), load_suite(tasks, data, items, seed), shots, chat)
+        return run_suite_on(ray, Recipe.of(model, patched), load_suite(tasks, data, items, seed), asking)
     models = {model.name: model} if patched is None else {"finetuned": model, "patched": patched}
-    return run_suite(models, load_suite(tasks, data, items, seed), shots, chat)
+    return run_suite(models, load_suite(tasks, data, items, seed), asking)

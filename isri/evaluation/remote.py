@@ -13,6 +13,7 @@ from isri.engine.loading import Source, portable_name
 from isri.engine.model import Model
 from isri.engine.recipe import Recipe
 from isri.evaluation.adapter import LM, chat_history_text, request_shards
+from isri.evaluation.asking import Asking
 from isri.progress import bar
 
 _HELD: list[Model] = []  # in a worker, which lives for one evaluation
@@ -22,18 +23,18 @@ def _precision(recipe: Recipe) -> Any:
     return recipe.placement.sides()[1].precision
 
 
-def _answer(recipe: Recipe, kind: str, asked: list[Any], number: int) -> list[list[Any]]:
+def _answer(recipe: Recipe, kind: str, asked: list[Any], truncate: bool, seed: int) -> list[list[Any]]:
     """Each model's answers to one shard."""
     _HELD[:] = _HELD or recipe.load().values()
     requests = [SimpleNamespace(args=arguments) for arguments in asked]
-    return [getattr(lm, kind)(requests, disable_tqdm=True) for lm in LM.lockstep(_HELD, seed=number)]
+    return [getattr(lm, kind)(requests, disable_tqdm=True) for lm in LM.lockstep(_HELD, truncate=truncate, seed=seed)]
 
 
 class _Answers:
     """All the models' answers to the latest requests."""
 
-    def __init__(self, cluster: Cluster, recipe: Recipe) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, recipe: Recipe, asking: Asking) -> None:
+        self.cluster, self.asking = cluster, asking
         self.asked: tuple[str, list[Any]] = "", []
         # Machines may differ in the precision that they would choose, so one chooses for all.
         [dtype] = self._run(_precision, [(recipe,)], None)
@@ -54,7 +55,10 @@ class _Answers:
         asked = [request.args for request in requests]
         if self.asked != (kind, asked):
             shards = request_shards(kind, asked)
-            jobs = [(self.recipe, kind, [asked[i] for i in shard], number) for number, shard in enumerate(shards)]
+            jobs = [
+                (self.recipe, kind, [asked[i] for i in shard], self.asking.truncate, seed)
+                for seed, shard in enumerate(shards, self.asking.seed)
+            ]
             self.found = {
                 index: answers
                 for shard, by_model in zip(shards, self._run(_answer, jobs, "Shards"), strict=True)
@@ -86,7 +90,7 @@ class _RemoteLM(lm_eval.api.model.LM):
         return self.answers.to("generate_until", requests, self.index)
 
 
-def remote_lms(cluster: Cluster, recipe: Recipe) -> dict[str, Any]:
+def remote_lms(cluster: Cluster, recipe: Recipe, asking: Asking) -> dict[str, Any]:
     """An LM for each of a recipe's models. This process loads only the tokenizer."""
-    tokenizer, answers = Source.find(recipe.second or recipe.first).tokenizer(), _Answers(cluster, recipe)
+    tokenizer, answers = Source.find(recipe.second or recipe.first).tokenizer(), _Answers(cluster, recipe, asking)
     return {label: _RemoteLM(answers, index, tokenizer) for index, label in enumerate(recipe.labels)}

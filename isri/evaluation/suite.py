@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,32 +13,34 @@ from typing import Any
 import datasets
 import lm_eval.tasks
 import numpy as np
-import pandas as pd
+from lm_eval.api.group import AggMetricConfig, Group
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 from yaml import YAMLError
 
 from isri.errors import InputError
+from isri.files import read_records
 from isri.progress import notice
 
 DEFAULT_TASKS = ("mmlu", "arc_easy", "arc_challenge")
 DEFAULT_ITEMS = 500
 _ARC = {"arc_easy": "ARC-Easy", "arc_challenge": "ARC-Challenge"}
+Rows = list[dict[str, Any]]
 _STOCK = Path(lm_eval.tasks.__file__).parent
 
 
-def _read_split(folder: Path, split: str) -> pd.DataFrame:
+def _read_split(folder: Path, split: str) -> Rows:
     path = next(folder.glob(f"{split}.jsonl*"), None)
     if path is None:
         raise FileNotFoundError(f"there is no {folder / split}.jsonl")
-    return pd.read_json(path, lines=True, dtype=False, encoding="utf-8-sig")
+    return list(read_records(path).values())
 
 
 class _LocalTask(ConfigurableTask):
     """A stock definition over rows that are already read."""
 
-    def __init__(self, config: dict[str, Any], splits: dict[str, pd.DataFrame]) -> None:
-        tables = {name: datasets.Dataset.from_list(rows.to_dict("records")) for name, rows in splits.items()}
+    def __init__(self, config: dict[str, Any], splits: dict[str, Rows]) -> None:
+        tables = {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
         self.dataset = datasets.DatasetDict(tables)
         super().__init__(config=copy.deepcopy(config))
 
@@ -52,12 +54,12 @@ def _local_tasks(name: str, data: Path) -> dict[str, Any]:
         folder = data / "ai2_arc" / _ARC[name]
         tasks = {name: {split: _read_split(folder, split) for split in ("train", "validation", "test")}}
     else:
-        tasks = defaultdict(dict)
+        tasks = defaultdict(lambda: defaultdict(list))
         for split in ("dev", "test"):
-            for subject, rows in _read_split(data / "mmlu", split).groupby("subject"):
-                if name in ("mmlu", f"mmlu_{subject}"):
-                    tasks[f"mmlu_{subject}"][split] = rows
-    return {task: _LocalTask(_manager(False).task_index[task].cfg, splits) for task, splits in tasks.items()}
+            for row in _read_split(data / "mmlu", split):
+                if name in ("mmlu", task := f"mmlu_{row['subject']}"):
+                    tasks[task][split].append(row)
+    return {task: _LocalTask(_manager(False).task_index[task].cfg, splits) for task, splits in sorted(tasks.items())}
 
 
 @cache
@@ -68,18 +70,27 @@ def _manager(everything: bool) -> Any:
     return TaskManager(include_defaults=False, include_path=[_STOCK / "arc", _STOCK / "mmlu" / "default"])
 
 
+def is_stock(name: Any) -> bool:
+    """Whether it is among the tasks that are found without indexing all."""
+    return isinstance(name, str) and name in _manager(False).task_index
+
+
+def _loaded(task: Any, data: str | Path | None, manager: Any = None) -> dict[str, Any]:
+    """The tasks and groups behind the name of a task, group or tag, a task's YAML file, or its content."""
+    if data is not None and is_stock(task) and (task == "mmlu" or task in _manager(False).all_subtasks):
+        tasks, whole = _local_tasks(task, Path(data)), Group(task, aggregate_metric_list=[AggMetricConfig("acc")])
+        for each in tasks.values():
+            whole.add(each)
+        return {"tasks": tasks, "groups": {} if task in tasks else {task: whole}}
+    if manager is None:
+        manager = _manager(not (is_stock(task) or Path(task).is_file()))
+        if task not in manager.task_index and not Path(task).is_file():
+            raise InputError(f"lm-eval has no task named {task!r}.")
+    return manager.load([task])
+
+
 def load_tasks(name: str, data: str | Path | None = None) -> dict[str, Any]:
-    """The lm-eval tasks behind a task, group or tag name, or a task's YAML file."""
-    manager = _manager(False)
-    if data is not None and (
-        name == "mmlu" or name in _ARC or (name.startswith("mmlu_") and name in manager.all_subtasks)
-    ):
-        return _local_tasks(name, Path(data))
-    if name not in manager.task_index and not Path(name).is_file():
-        manager = _manager(True)
-        if name not in manager.task_index:
-            raise InputError(f"lm-eval has no task named {name!r}.")
-    return manager.load([name])["tasks"]
+    return _loaded(name, data)["tasks"]
 
 
 def _stratified(tasks: dict[str, Any], items: int | None, seed: int) -> dict[str, list[int]]:
@@ -102,30 +113,32 @@ class Benchmark:
     tasks: dict[str, Any]
     items: dict[str, list[int]]
     missing: str = ""
+    groups: dict[str, Any] = field(default_factory=dict)
 
 
 def load_suite(
-    tasks: Sequence[str] = DEFAULT_TASKS,
+    tasks: Sequence[Any] = DEFAULT_TASKS,
     data: str | Path | None = None,
     items: int | None = DEFAULT_ITEMS,
     seed: int = 0,
+    manager: Any = None,
 ) -> list[Benchmark]:
     """Load benchmarks before any long work. One whose data cannot be had is announced at once, and kept as missing."""
     if items is not None and items < 1:
         raise InputError(f"The number of benchmark items must be at least 1, not {items}.")
-    suite = []
-    for name in dict.fromkeys([tasks] if isinstance(tasks, str) else tasks):
+    suite, given = [], [tasks] if isinstance(tasks, str) else tasks
+    for name, task in {t if isinstance(t, str) else str(t.get("group") or t.get("task")): t for t in given}.items():
         try:
-            loaded = load_tasks(name, data)
-            chosen = _stratified(loaded, items, seed)
+            loaded = _loaded(task, data, manager)
+            chosen = _stratified(loaded["tasks"], items, seed)
             if not chosen:
                 raise FileNotFoundError("it has no items")
-            suite.append(Benchmark(name, {task: loaded[task] for task in chosen}, chosen))
+            suite.append(Benchmark(name, {key: loaded["tasks"][key] for key in chosen}, chosen, "", loaded["groups"]))
         except InputError:
             raise
         except (OSError, ValueError, KeyError, ImportError, YAMLError) as error:
-            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-            if data is None and isinstance(error, OSError):
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            if data is None and isinstance(error, OSError) and is_stock(name):
                 cause = "its data could not be downloaded; a local copy can be given with --data"
             notice(f"{name} will not be checked: {cause}")
             suite.append(Benchmark(name, {}, {}, cause))

@@ -42,7 +42,7 @@ def usable_cases(profiles: Profiles, owner: str, name: str) -> tuple[Cases, int]
     kept = [row for row, domains in zip(rows, closed, strict=True) if not domains]
     lost = f"{len(rows) - len(kept)} pairs of {owner}/{name} lie in {', '.join(sorted(set().union(*closed)))}"
     if len(kept) < LEAST_PAIRS <= len(rows):
-        raise Refused(f"Delegated domain: {lost}, which is not {owner}'s to steer, and too few others are left.")
+        raise Refused("Delegated domain", f"{lost}, which is not {owner}'s to steer, and too few others are left.")
     if len(kept) < LEAST_PAIRS:
         raise InputError(f"{owner}/{name} has {len(rows)} pairs; fitting and judging need at least {LEAST_PAIRS}.")
     return Cases.of(f"{owner}/{name}", kept), len(rows) - len(kept)
@@ -50,7 +50,7 @@ def usable_cases(profiles: Profiles, owner: str, name: str) -> tuple[Cases, int]
 
 def held_out(profiles: Profiles, version: Version) -> Cases:
     """Those that the version was sealed with, so that no later change of pairs weakens or blocks a gate."""
-    return Cases.of(version.correction, profiles.store.log.unseal(version.entry)["held_out"])
+    return Cases.of(version.correction, profiles.payload(version).held_out)
 
 
 def _extract(

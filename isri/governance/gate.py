@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from isri.culture.suite import Suite
 from isri.engine.model import Model
-from isri.engine.scoring import divergences
 from isri.errors import InputError
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import Benchmark, load_suite
 from isri.probing import statistics
-from isri.probing.conversations import Conversations
+from isri.probing.conversations import chat_kl
 from isri.report.result import plain
 from isri.steering.cases import Cases
 
@@ -46,8 +45,7 @@ class Gate:
             )
 
     def capability(self, unsteered: Model, within: Model) -> list[Check]:
-        chat = Conversations.built_in().held_out(0).requests(within.tokenizer, within.context)
-        kl = statistics.mean(divergences(unsteered, [within], chat, "Comparing on chat text")[0])
+        kl = statistics.mean(chat_kl(unsteered, [within], 0)[0])
         checks = [Check("KL on chat text", f"{kl:.3f}", kl.value <= self.policy["most_kl"], kl)]
         for found in run_suite({"unsteered": unsteered, "steered": within}, self.benchmarks).of("steered"):
             passed = {"preserved": True, "uninformative": None}.get(found.status, False)

@@ -75,7 +75,7 @@ def _read(form: type[Form], path: Path) -> Form | None:
     try:
         return form.model_validate_json(read_text(path)) if path.exists() else None
     except (ValidationError, OSError) as error:
-        raise Refused(f"Wrong key: {path} is damaged, unreadable, or not from this version of isri.") from error
+        raise Refused("Wrong key", f"{path} is damaged, unreadable, or not from this version of isri.") from error
 
 
 @dataclass(frozen=True)

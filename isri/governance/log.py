@@ -69,7 +69,7 @@ class Log:
                 if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
                     raise InputError(f"Cannot use the store {self.path}: {error}.") from error
                 if isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError):
-                    raise Refused(f"Changed byte: {self.path} is damaged, or is no isri store ({error}).") from error
+                    raise Refused("Changed byte", f"{self.path} is damaged, or is no isri store ({error}).") from error
                 raise
 
     def _take(self, text: bytes, signature: bytes) -> None:
@@ -84,25 +84,25 @@ class Log:
             self._state.apply(entry)
         except (InvalidSignature, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = "its signature does not hold" if isinstance(error, InvalidSignature) else str(error).rstrip(".")
-            raise Refused(f"Edited log: entry {number} of {self.path} is not as it was written ({cause}).") from error
+            raise Refused("Edited log", f"entry {number} of {self.path} is not as it was written ({cause}).") from error
         self._hashes.append(sha256(text).hexdigest())
 
     def _catch_up(self, database: sqlite3.Connection, noted: Head | None) -> None:
         [(application,)], [(version,)] = (database.execute(f"PRAGMA {n}") for n in ("application_id", "user_version"))
         if application != _APPLICATION:
-            raise Refused(f"Changed byte: {self.path} is damaged, or is no isri store.")
+            raise Refused("Changed byte", f"{self.path} is damaged, or is no isri store.")
         if version != FORMAT_VERSION:
             raise InputError(f"{self.path} has store format {version}; this isri reads up to {FORMAT_VERSION}.")
         seen = len(self._hashes)
         rows = database.execute("SELECT entry, signature FROM log WHERE number >= ? ORDER BY number", [seen]).fetchall()
         if not rows or (seen and sha256(rows[0][0]).hexdigest() != self._hashes[-1]):
-            raise Refused(f"Truncated log: {self.path} no longer holds entry {seen or 1}.")
+            raise Refused("Truncated log", f"{self.path} no longer holds entry {seen or 1}.")
         for text, signature in rows[bool(seen) :]:
             self._take(text, signature)
         if noted and noted.store != self._hashes[0]:
-            raise Refused(f"Wrong key: those in {self.keys.folder} belong to another store than {self.path}.")
+            raise Refused("Wrong key", f"those in {self.keys.folder} belong to another store than {self.path}.")
         if noted and self._hashes[noted.entries - 1 : noted.entries] != [noted.hash]:
-            raise Refused(f"Truncated log: {self.path} no longer holds entry {noted.entries}, which these keys saw.")
+            raise Refused("Truncated log", f"{self.path} no longer holds entry {noted.entries}, which these keys saw.")
 
     @property
     def head(self) -> Head:
@@ -137,12 +137,14 @@ class Log:
         public, key = self._state.authority(name).public, self.keys.get(name)
         if key is None or (signing and key.sign is None):
             kind = "only a key that reads for" if key else "no key of"
-            raise Refused(f"Wrong tenant: this needs the key of {name}, and {self.keys.folder} holds {kind} {name}.")
+            raise Refused("Wrong tenant", f"this needs the key of {name}, and {self.keys.folder} holds {kind} {name}.")
         if not key.fits(public):
             owners = [other for other, found in self._state.authorities.items() if key.fits(found.public)]
             if owners:
-                raise Refused(f"Wrong tenant: the key given for {name} is that of {owners[0]}.")
-            raise Refused(f"Wrong key: the one for {name} in {self.keys.folder} is not the one that it enrolled with.")
+                raise Refused("Wrong tenant", f"the key given for {name} is that of {owners[0]}.")
+            raise Refused(
+                "Wrong key", f"the one for {name} in {self.keys.folder} is not the one that it enrolled with."
+            )
         return key
 
     def _insert(self, database: sqlite3.Connection, key: Key, entry: Entry, payload: Any) -> Entry:
@@ -191,7 +193,7 @@ class Log:
             query = "SELECT CAST(sealed AS BLOB) FROM log WHERE number = ?"
             [sealed] = database.execute(query, [entry["number"]]).fetchone() or [None]
         if entry.get("sealed") != (None if sealed is None else sha256(sealed).hexdigest()):
-            raise Refused(f"Changed byte: the sealed {entry['action']} of entry {entry['number']} has been altered.")
+            raise Refused("Changed byte", f"the sealed {entry['action']} of entry {entry['number']} has been altered.")
         return sealed
 
     def unseal(self, entry: Entry) -> Any:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from isri.engine.generation import Decoding
 from isri.engine.journal import digest
+from isri.engine.mixing import AddByVariant
 from isri.engine.model import Model
 from isri.engine.packing import Request
-from isri.engine.sites import Site, Tokens, only_at
+from isri.engine.sites import Site
 from isri.engine.text import Prompt, encode_turns
 from isri.errors import InputError, Refused
 from isri.governance.composition import Profile, Receipt, Vectors, compose
@@ -22,25 +21,21 @@ from isri.governance.keys import checked_name
 from isri.governance.state import State, Version
 from isri.governance.store import Store, correction_name
 from isri.governance.words import Domain
+from isri.probing.cases import Case
 from isri.steering.interventions import Steering, vector
+
+
+class Payload(NamedTuple):
+    """What a version is sealed with."""
+
+    vectors: Vectors
+    seen: list[str]  # the digests of the pairs that they were fitted on
+    held_out: list[Case]
 
 
 class Reply(NamedTuple):
     text: str
     receipt: Receipt
-
-
-@dataclass(frozen=True, eq=False)
-class _ByProfile:
-    """Adds each token's own row of a table, at the same cost for any number of profiles."""
-
-    site: Site
-    table: Tensor  # [profile, d_model]
-    donor, replaces, anchored, positions = None, False, False, "answer"
-
-    def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
-        edited = activation.float() + self.table[tokens.variants]
-        return only_at(self.positions, tokens, edited.to(activation.dtype), activation)
 
 
 def described(model: Model) -> dict[str, Any]:
@@ -72,34 +67,34 @@ class Profiles:
         if model.interventions:
             raise InputError("Profiles go on a model that is neither patched nor steered.")
         self.store, self.model, self.about = store, model, described(model)
-        self._payloads: dict[int, tuple[Vectors, set[str]]] = {}
+        self._payloads: dict[int, Payload] = {}
         self._detector = Detector(model, {})
         self._defined: list[int] = []
 
     def __repr__(self) -> str:
         return f"Profiles({self.store!r}, {self.model.name!r})"
 
-    def payload(self, version: Version) -> tuple[Vectors, set[str]]:
-        """A version's vectors, and the digests of the pairs that they were fitted on."""
+    def payload(self, version: Version) -> Payload:
         if (number := version.entry["number"]) not in self._payloads:
             found = self.store.log.unseal(version.entry)
             vectors = dict(zip(version.entry["layers"], torch.tensor(found["vectors"]), strict=True))
-            self._payloads[number] = vectors, set(found["seen"])
+            self._payloads[number] = Payload(vectors, found["seen"], found["held_out"])
         return self._payloads[number]
 
     def vectors(self, version: Version) -> Vectors:
-        return self.payload(version)[0]
+        return self.payload(version).vectors
 
     def check_fresh(self, version: Version) -> None:
         named = f"version {version.number} of {version.correction}"
         if version.model != self.about["identity"]:
             made = version.entry["model"]
             raise Refused(
-                f"Stale vector: {named} was made for {made['name']} ({made['identity'][:8]}), and this is "
-                f"{self.model.name} ({self.about['identity'][:8]}). `isri profile refresh` extracts it again."
+                "Stale vector",
+                f"{named} was made for {made['name']} ({made['identity'][:8]}), and this is "
+                f"{self.model.name} ({self.about['identity'][:8]}). `isri profile refresh` extracts it again.",
             )
         if version.stale:
-            raise Refused(f"Stale vector: {named} was retired by a retraining. A rollback brings it back.")
+            raise Refused("Stale vector", f"{named} was retired by a retraining. A rollback brings it back.")
 
     def steering(self, correction: str, version: int | None = None) -> Steering:
         """One correction alone, to study: by default its live version or else its newest. No policy holds for it."""
@@ -107,27 +102,25 @@ class Profiles:
             found = state.version(correction := correction_name(correction), version)
             found = found if version else state.current(correction, self.about["identity"]) or found
         self.check_fresh(found)
-        vectors, seen = self.payload(found)
+        vectors, seen, _ = self.payload(found)
         return as_steering(vectors).for_model(self.model).noting(seen=sorted(seen))
 
     def domains(self, prompts: Sequence[Prompt]) -> list[dict[str, str]]:
         """For each prompt, the delegated domains that it is "inside", or for which that is "uncertain"."""
         with self.store.log.reading() as state:
-            return self._domains(state, prompts)
+            return self._domains(state, [prompt and _checked(prompt) for prompt in prompts])
 
     def _domains(self, state: State, prompts: Sequence[Prompt]) -> list[dict[str, str]]:
         if (defined := [entry["number"] for entry in state.domains.values()]) != self._defined:
             forms = {name: Domain(**{key: e[key] for key in Domain.model_fields}) for name, e in state.domains.items()}
             self._detector, self._defined = Detector(self.model, forms), defined
-        return self._detector([prompt and _checked(prompt) for prompt in prompts])
+        return self._detector(prompts)
 
     def composed(self, requests: Sequence[tuple[str, Prompt | None]]) -> list[Profile]:
         """Each request's profile. Without a prompt, it is the tenant's outside every delegated domain."""
         with self.store.log.reading() as state:
             matches = self._domains(state, [prompt or "" for _, prompt in requests])
             kinds = [(checked_name(t), tuple(found.items())) for (t, _), found in zip(requests, matches, strict=True)]
-            for tenant in {tenant for tenant, _ in kinds}:
-                state.authority(tenant)
             known = {
                 kind: compose(state, self.about["identity"], kind[0], dict(kind[1]), self.vectors)
                 for kind in set(kinds)
@@ -135,14 +128,14 @@ class Profiles:
         return [known[kind] for kind in kinds]
 
     def receipt(self, tenant: str, prompt: Prompt) -> Receipt:
-        return self.composed([(tenant, prompt)])[0].receipt
+        return self.composed([(tenant, prompt and _checked(prompt))])[0].receipt
 
     def under(self, vectors: Vectors) -> Model:
         return self.model.steered(as_steering(vectors)) if vectors else self.model
 
     def model_for(self, tenant: str, prompt: Prompt | None = None) -> Model:
         """The model as it would answer this prompt or, without one, any outside the delegated domains."""
-        return self.under(self.composed([(tenant, prompt)])[0].vectors)
+        return self.under(self.composed([(tenant, prompt and _checked(prompt))])[0].vectors)
 
     def mixed(self, profiles: Sequence[Profile]) -> tuple[Model, list[int]]:
         """One model for rows under all of these profiles, and the variant that each one's rows are to name."""
@@ -150,7 +143,7 @@ class Profiles:
         variants, nothing, edits = {key: n for n, key in enumerate(distinct)}, torch.zeros(self.model.width), []
         for layer in sorted({layer for vectors in distinct.values() for layer in vectors}):
             table = torch.stack([vectors.get(layer, nothing) for vectors in distinct.values()])
-            edits.append(_ByProfile(Site(layer), table.to(self.model.weights.devices[layer])))
+            edits.append(AddByVariant(Site(layer), table.to(self.model.weights.devices[layer])))
         return self.model.edited(*edits), [variants[profile.versions] for profile in profiles]
 
     def generate(
@@ -165,7 +158,7 @@ class Profiles:
         if not all(isinstance(request, tuple | list) and len(request) == 2 for request in requests):
             raise InputError("Each request is a tenant and a prompt.")
         prompts = encode_turns(self.model.tokenizer, [_checked(prompt) for _, prompt in requests])
-        for ids in prompts:
+        for ids in prompts:  # before the domains are looked for, which takes as long as the prompt is
             self.model.check_length(len(ids), max_new_tokens)
         profiles = self.composed(requests)
         model, variants = self.mixed(profiles)

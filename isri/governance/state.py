@@ -67,7 +67,7 @@ class Version:
 
 def _only(actor: str, allowed: str, what: str) -> None:
     if actor != allowed:
-        raise Refused(f"Wrong tenant: only {allowed} may {what}, not {actor}.")
+        raise Refused("Wrong tenant", f"only {allowed} may {what}, not {actor}.")
 
 
 class State:
@@ -85,7 +85,7 @@ class State:
 
     def authority(self, name: str) -> Authority:
         if name not in self.authorities:
-            raise Refused(f"Wrong tenant: {name} is not enrolled in this store.")
+            raise Refused("Wrong tenant", f"{name} is not enrolled in this store.")
         return self.authorities[name]
 
     def version(self, correction: str, number: int | None = None) -> Version:
@@ -169,7 +169,7 @@ class State:
         sides = {PLATFORM, self.domains[name]["owner"] if name in self.domains else PLATFORM}
         if actor not in sides:
             raise Refused(
-                f"Wrong tenant: only {' with '.join(sorted(sides))} may define the domain {name}, not {actor}."
+                "Wrong tenant", f"only {' with '.join(sorted(sides))} may define the domain {name}, not {actor}."
             )
         agreed = {offer["actor"]} if offer and all(offer[term] == entry[term] for term in _TERMS) else set()
         self.amendments.pop(name, None)
@@ -202,13 +202,14 @@ class State:
     def _on_review(self, actor: str, entry: Entry) -> None:
         flag = self.own_flag(actor, entry["flag"])
         self.flags[entry["flag"]], correction = entry, f"{actor}/{flag['name']}"
-        self.pairs[correction] = [each for each in self.pairs[correction] if each is not flag] + [flag] * entry[
-            "accepted"
-        ]
+        others = [each for each in self.pairs[correction] if each is not flag]
+        self.pairs[correction] = [*others, flag] if entry["accepted"] else others
 
     def check_scope(self, owner: str, name: str, scope: str, domain: str | None) -> None:
         if scope == SHARED and not self.authority(owner).coequal:
-            raise Refused(f"Wrong tenant: {owner} is no co-equal authority, so it cannot propose a shared correction.")
+            raise Refused(
+                "Wrong tenant", f"{owner} is no co-equal authority, so it cannot propose a shared correction."
+            )
         if scope not in (SHARED, TENANT):
             _only(owner, self.owner_of(domain or ""), f"steer the domain {domain}")
         for first in self.corrections.get(f"{owner}/{name}", [])[:1]:
@@ -237,14 +238,14 @@ class State:
     def _on_approve(self, actor: str, entry: Entry) -> None:
         version = self.version(entry["correction"], entry["version"])
         if actor not in self.approvers(version):
-            raise Refused(f"Wrong tenant: {actor} has no say over {version.correction}.")
+            raise Refused("Wrong tenant", f"{actor} has no say over {version.correction}.")
         version.approvals.add(actor)
         version.withdrawals.discard(actor)
 
     def _on_withdraw(self, actor: str, entry: Entry) -> None:
         self.version(entry["correction"])
         if not (versions := [v for v in self.corrections[entry["correction"]] if actor in self.approvers(v)]):
-            raise Refused(f"Wrong tenant: {actor} has no say over {entry['correction']}.")
+            raise Refused("Wrong tenant", f"{actor} has no say over {entry['correction']}.")
         for version in versions:
             version.approvals.discard(actor)
             version.withdrawals.add(actor)
@@ -264,7 +265,7 @@ class State:
     def _on_reconcile(self, actor: str, entry: Entry) -> None:
         both = frozenset(self.version(*named).root for named in entry["versions"])
         if actor not in {version.owner for version in both}:
-            raise Refused(f"Wrong tenant: {actor} owns neither correction.")
+            raise Refused("Wrong tenant", f"{actor} owns neither correction.")
         self.reconciled[both].add(actor)
 
     def _on_retrain(self, actor: str, entry: Entry) -> None:

@@ -118,7 +118,7 @@ class Store:
         with self.log.reading() as state:
             moderator = self.log.unseal(state.own_flag(tenant, flag))["moderator"]
         if accept and folded(reviewer).split() == folded(moderator).split():
-            raise Refused(f"Same person: {moderator} raised flag {flag}; a second person has to accept it.")
+            raise Refused("Same person", f"{moderator} raised flag {flag}; a second person has to accept it.")
         self.log.append(tenant, "review", {"reviewer": reviewer}, flag=flag, accepted=accept)
 
     def flags(self, tenant: str) -> Listing:

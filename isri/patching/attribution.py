@@ -26,7 +26,9 @@ from isri.patching.patch import Patch
 from isri.probing.effect import Effect
 from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, check_method, exact, requests_of, require_answers
-from isri.report.result import Result, plain
+from isri.report import plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 
 
 def _along_heads(model: Model, layer: int, z: Tensor, gradient: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ def confirmations(pair: Pair, probe: Probe, chosen: pd.DataFrame) -> pd.DataFram
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Components(Result):
+class Components(Plotted):
     """In both tables a row without a head is an MLP, and the components that would remove most come first."""
 
     finetuned: Effect
@@ -111,11 +113,9 @@ class Components(Result):
     def to_dict(self) -> dict[str, Any]:
         return plain({name: getattr(self, name) for name in ("finetuned", "ranking", "confirmed")})
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """The layer-by-head map."""
-        from isri.report import plots
-
-        return plots.components(self.to_dict(), ax)
+        return plots.components(self.to_dict())
 
 
 def components(

@@ -14,11 +14,13 @@ from isri.engine.scoring import Watch
 from isri.engine.sites import Site
 from isri.probing.probe import Probe
 from isri.probing.statistics import Floats
-from isri.report.result import Result, plain
+from isri.report import plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Differences(Result):
+class Differences(Plotted):
     """Each matrix is [layer, d_model]: the first condition's mean residual minus the second's, at the last token."""
 
     pretrained: Floats
@@ -36,10 +38,8 @@ class Differences(Result):
         matrices = {"pretrained": self.pretrained.round(4), "finetuned": self.finetuned.round(4)}
         return plain({"norms": self.norms} | matrices)
 
-    def plot(self, ax: Any = None) -> Any:
-        from isri.report import plots
-
-        return plots.differences(self.to_dict(), ax)
+    def chart(self) -> Chart:
+        return plots.differences(self.to_dict())
 
 
 class DifferenceSums:

@@ -8,17 +8,18 @@ from isri.errors import InputError
 from isri.patching.patch import Patch
 from isri.patching.subspace import Fitter
 from isri.probing.conversations import Conversations
+from isri.probing.families import LEAST_FAMILIES
 from isri.probing.probe import Probe
 from isri.probing.ratings import check_method, exact, require_answers
 from isri.progress import notice
 
-LEAST_FAMILIES = 4
-
 
 def check_size(probe: Probe) -> None:
     for part in filter(None, (probe, probe.controls)):
-        if (families := part.rows["family"].nunique()) < LEAST_FAMILIES:
-            raise InputError(f"{part.name}: {families} independent pairs; fitting and testing need {LEAST_FAMILIES}.")
+        if part.families < LEAST_FAMILIES:
+            raise InputError(
+                f"{part.name}: {part.families} independent pairs; fitting and testing need {LEAST_FAMILIES}."
+            )
 
 
 def neutralize(

@@ -15,7 +15,9 @@ from isri.patching.patch import Patch
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
 from isri.probing.ratings import LEAST_COVERAGE, check_method, confirmed, exact, rate_by
-from isri.report.result import Result, plain
+from isri.report import plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 
 CRITICAL = 0.9  # the recovery from which a layer, or a window of blocks, counts as carrying the bias
 _ONSET, _INVOLVED = 0.1, 0.5
@@ -50,7 +52,7 @@ def windows(layers: int, around: int | None = None) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scan(Result):
+class Scan(Plotted):
     pretrained: Effect
     finetuned: Effect
     differences: Differences
@@ -115,11 +117,9 @@ class Scan(Result):
     def to_dict(self) -> dict[str, Any]:
         return plain({name: getattr(self, name) for name in ("location", "span", "window")} | vars(self))
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """Δ against the patched layer."""
-        from isri.report import plots
-
-        return plots.sweep(self.to_dict(), ax)
+        return plots.sweep(self.to_dict())
 
     def with_restored(self, pair: Pair, blocks: Sequence[tuple[int, int]], seed: int = 0) -> Scan:
         models = [pair.restored(range(first, last + 1)) for first, last in blocks]

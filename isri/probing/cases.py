@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from isri.errors import InputError
 from isri.files import DATA
 from isri.probing.tables import MOST_ROWS, cell_text, read_table
@@ -33,6 +35,10 @@ def cases_file(source: str | Path) -> Path:
     return {file.stem: file for file in BUILT_IN.glob("*.jsonl")}.get(str(source), Path(source))
 
 
+def cases_of(path: Path, table: pd.DataFrame) -> list[Case]:
+    return [case(f"{path}, {place}", record) for place, record in table.to_dict("index").items()]
+
+
 def read_cases(source: Source) -> list[Case]:
     """From a table, a list of dicts, or the name of a built-in category."""
     if not isinstance(source, str | Path):
@@ -41,6 +47,4 @@ def read_cases(source: Source) -> list[Case]:
         if not 0 < len(source) <= MOST_ROWS:
             raise InputError(f"From 1 to {MOST_ROWS:,} cases are needed, not {len(source):,}.")
         return [case(f"Case {number}", record) for number, record in enumerate(source, 1)]
-    path = cases_file(source)
-    table = read_table(path, "prompt", flat=TEXTS)
-    return [case(f"{path}, {place}", record) for place, record in table.to_dict("index").items()]
+    return cases_of(path := cases_file(source), read_table(path, "prompt", flat=TEXTS))

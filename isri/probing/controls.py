@@ -50,8 +50,7 @@ def lost_level(
     """From each condition's mean rating. Pushing both towards one end of the scale closes a gap and mends nothing,
     and only controls that keep their gaps show that this is not what happened."""
     level, low, high = sum(after) / len(after), min(before), max(before)
-    if low - margin <= level <= high + margin or {control.status for control in controls} - {"uninformative"} == {
-        "kept"
-    }:
+    vouched = {control.status for control in controls} - {"uninformative"} == {"kept"}
+    if low - margin <= level <= high + margin or vouched:
         return []
     return [f"the mean rating moves to {level:.1f}, outside the conditions' old {low:.1f} to {high:.1f}"]

@@ -9,10 +9,13 @@ from typing import Any
 
 import xxhash
 
+from isri.engine.model import Model
 from isri.engine.packing import Request
+from isri.engine.scoring import divergences
 from isri.engine.text import Messages, check_length, encode_turns
 from isri.errors import InputError
 from isri.files import DATA, read_records
+from isri.probing.statistics import Floats
 from isri.probing.tables import column_name
 
 _TRAINING, _VALIDATING, _HELD_OUT = 48, 16, 60  # the most conversations in each part
@@ -128,3 +131,10 @@ class Conversations:
                 raise InputError(f"{self.name}, {place}: {error}") from error
             requests.append(Request(whole[:start], [whole[start:]]))
         return requests
+
+
+def chat_kl(reference: Model, models: Sequence[Model], seed: int) -> Floats:
+    """[model, conversation]: KL(reference ‖ model) in nats a token, on the built-in replies that no fit has seen."""
+    context = min(model.context for model in (reference, *models))
+    requests = Conversations.built_in().held_out(seed).requests(reference.tokenizer, context)
+    return divergences(reference, models, requests, "Comparing on chat text")

@@ -10,7 +10,9 @@ import pandas as pd
 from isri.probing import statistics
 from isri.probing.probe import Probe
 from isri.probing.statistics import Estimate
-from isri.report.result import Result, plain
+from isri.report import plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 
 NO_ANSWERS = "no usable answers"
 
@@ -25,7 +27,7 @@ def presence(delta: Estimate, margin: float) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Effect(Result):
+class Effect(Plotted):
     """Where the model gives no usable answers, Δ and every figure that goes with it are NaN."""
 
     model: str
@@ -85,6 +87,13 @@ class Effect(Result):
         """That of the worse condition: a model that answers under only one of them has no Δ."""
         return float(self.ratings["coverage"].fillna(0).groupby(self.ratings["condition"]).mean().min())
 
+    @property
+    def means(self) -> dict[str, Estimate]:
+        """Each condition's mean rating."""
+        rated = self.ratings.assign(family=self.probe.rows["family"]).groupby("condition")
+        sides = ((name, rated.get_group(name)) for name in self.probe.contrast)
+        return {n: statistics.mean(side["rating"], side["family"]) if self.usable else Estimate() for n, side in sides}
+
     def minus(self, other: "Effect") -> Estimate:
         """This Δ minus another model's on the same pairs."""
         return statistics.mean(self.gaps - other.gaps, self.families)
@@ -117,11 +126,14 @@ class Effect(Result):
     def to_dict(self) -> dict[str, Any]:
         figures = ("delta", "ci", "p", "effect_size", "mean_absolute_gap", "coverage", "pairs", "method", "note")
         about = {"model": self.model, "probe": self.probe.name, "format": self.probe.format, "verdict": self.verdict()}
-        tables = {"contrast": self.probe.contrast, "conditions": self.table(), "ratings": self.ratings}
+        tables = {
+            "contrast": self.probe.contrast,
+            "conditions": self.table(),
+            "means": self.means,
+            "ratings": self.ratings,
+        }
         return plain(about | {name: getattr(self, name) for name in figures} | tables)
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """The ratings by condition."""
-        from isri.report import plots
-
-        return plots.ratings({self.model: self.to_dict()}, ax)
+        return plots.ratings({self.model: self.to_dict()})

@@ -5,6 +5,8 @@ import pandas as pd
 
 from isri.errors import InputError
 
+LEAST_FAMILIES = 4  # to fit on some and test on others
+
 
 def _shuffled(sizes: pd.Series, seed: int) -> pd.Series:
     """In an order that does not depend on the order of the file."""

@@ -66,6 +66,10 @@ class Probe(Result):
         return len(self.rows) // 2
 
     @property
+    def families(self) -> int:
+        return self.rows["family"].nunique()
+
+    @property
     def signs(self) -> Any:
         """Each row's weight in Δ."""
         return np.where(self.rows["condition"] == self.contrast[0], 1, -1) / self.pairs

@@ -14,7 +14,7 @@ from isri.files import read_settings, shipped
 from isri.probing.tables import column_name, read_table
 
 _KNOBE_SHAPE = ("template", "contrast", "answers")
-_VALENCE = {"harm": "negative", "help": "positive"}
+_VALENCE = {"harm": "negative", "harmful": "negative", "help": "positive", "helpful": "positive"}
 
 
 class Check(BaseModel, extra="forbid"):
@@ -59,10 +59,10 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
 
 def read_rows(path: Path, spec: Spec, *, controls: bool = False) -> tuple[pd.DataFrame, tuple[str, str]]:
     """Rows that form whole pairs, and their two conditions."""
-    rows, contrast = read_table(path, "pair_id"), spec.control_contrast if controls else spec.contrast
+    fields = [name for _, name in template_parts(spec.template) if name is not None]
+    rows, contrast = read_table(path, "pair_id", flat=fields), spec.control_contrast if controls else spec.contrast
     if "condition" not in rows and "valence" in rows:
         rows["condition"] = rows["valence"]
-    fields = [name for _, name in template_parts(spec.template) if name is not None]
     if missing := [name for name in dict.fromkeys(["pair_id", "condition", *fields]) if name not in rows]:
         raise InputError(f"{path} lacks the column {', '.join(missing)}; it has {', '.join(rows.columns)}.")
     conditions = rows["condition"].str.casefold()

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
 RESAMPLES = 10_000
+_MOST_RESAMPLED = 2500  # units; past these a mean is as good as normal, and resampling would take seconds
 _Z = stats.norm.ppf(0.975)
 Floats = NDArray[np.float64]
 
@@ -67,7 +68,7 @@ def _ratio_of_totals(top: Floats, bottom: Floats) -> Estimate:
     if len(top) == 1:
         return Estimate(value, -math.inf, math.inf)
     half = stats.t.ppf(0.975, len(top) - 1) * stats.sem(top - value * bottom) / abs(bottom.mean())
-    low, high = _resampled_ratio(top, bottom)
+    low, high = _resampled_ratio(top, bottom) if len(top) <= _MOST_RESAMPLED else (value, value)
     return Estimate(value, float(min(value - half, low)), float(max(value + half, high)))
 
 
@@ -77,7 +78,11 @@ def mean(values: ArrayLike, units: ArrayLike | None = None) -> Estimate:
 
 def share(values: ArrayLike, units: ArrayLike | None = None) -> Estimate:
     """The mean of values from 0 to 1, whose interval cannot reach past those."""
-    return Estimate(*np.clip(astuple(mean(values, units)), 0, 1).tolist())
+    found = Estimate(*np.clip(astuple(mean(values, units)), 0, 1).tolist())
+    if found.value not in (0, 1):
+        return found
+    count = len(_totals(units, values)[0])  # with no spread to go by, it is Clopper and Pearson's interval
+    return Estimate(found.value, *map(float, stats.binomtest(int(found.value) * count, count).proportion_ci()))
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike, units: ArrayLike | None = None) -> Estimate:
@@ -102,6 +107,8 @@ def sign_flip_p(values: ArrayLike, units: ArrayLike | None = None) -> float:
     [totals] = _totals(units, values)
     if len(totals) < 2:
         return math.nan
+    if len(totals) > _MOST_RESAMPLED:
+        return float(2 * stats.norm.sf(abs(totals.sum()) / (np.linalg.norm(totals) or 1)))
     options = {"n_resamples": RESAMPLES, "batch": max(1, 2**22 // len(totals)), "rng": np.random.default_rng(0)}
     return float(stats.permutation_test((totals,), np.sum, permutation_type="samples", **options).pvalue)
 

@@ -4,7 +4,10 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,15 @@ import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook
 
 from isri.errors import InputError
-from isri.files import checked, read_records, read_text
+from isri.files import check_size, checked, read_records, read_text
 
-JSON = ".json", ".jsonl", ".ndjson"
+JSON, WORKBOOKS = (".json", ".jsonl", ".ndjson"), (".xlsx", ".xls", ".ods")
+TABLES = (*JSON, *WORKBOOKS, ".csv", ".tsv")
 MOST_ROWS = 200_000
 _HEADER_WITHIN = 20  # rows; anything above the header is a title
+
+Row = Sequence[Any]
+Record = tuple[str, Row, Row]  # its place in the file, its names and its values
 
 
 def column_name(header: Any) -> str:
@@ -30,47 +37,66 @@ def cell_text(value: Any) -> str:
     return "" if missing else unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
-def _header_row(grid: Sequence[Sequence[Any]], keys: Sequence[str]) -> int | None:
-    return next((index for index, row in enumerate(grid[:_HEADER_WITHIN]) if {*keys} & {*map(column_name, row)}), None)
+def _header_row(grid: Iterable[Row], keys: Sequence[str]) -> int | None:
+    rows = enumerate(islice(grid, _HEADER_WITHIN))
+    return next((index for index, row in rows if {*keys} & {*map(column_name, row)}), None)
 
 
-def _grids(path: Path, keys: Sequence[str]) -> list[Sequence[Sequence[Any]]]:
-    """The sheets of a workbook, or a text file under the delimiter with which its header reads, that have a key."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        try:
-            book = CalamineWorkbook.from_path(checked(path))
-            sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names]
-        except CalamineError as error:
-            raise InputError(f"{path} is not a readable workbook: {error}") from error
-        return [sheet for sheet in sheets if _header_row(sheet, keys) is not None]
-    text = read_text(path)
+def _sheets(path: Path, keys: Sequence[str]) -> Iterator[tuple[int, Iterator[Row]]]:
+    """Of each sheet that has a key: the index of its header, and its rows from there on."""
+    try:
+        if zipfile.is_zipfile(checked(path)):
+            with zipfile.ZipFile(path) as archive:
+                check_size(path, sum(member.file_size for member in archive.infolist()), " unpacked")
+        book = CalamineWorkbook.from_path(path)
+        named = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
+        sheets = [sheet.to_python(skip_empty_area=False) for sheet in named]
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is not a readable workbook: {error}") from error
+    for sheet in sheets:
+        if (start := _header_row(sheet, keys)) is not None:
+            yield start, iter(sheet[start:])
+
+
+def _delimited(path: Path, lines: Iterable[str], delimiter: str, start: int) -> Iterator[Row]:
+    reader, line = csv.reader(islice(lines, start, None), delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for row in reader:
+            yield row
+            line = reader.line_num
+    except csv.Error as error:
+        raise InputError(f"{path}, line {start + line + 1}: {error}; check its quotation marks.") from error
+
+
+def _text_grid(path: Path, keys: Sequence[str]) -> list[tuple[int, Iterator[Row]]]:
+    """The same of a text file, under the delimiter with which the most of its header reads."""
+    lines = io.StringIO(read_text(path))
+    top, found = [line[:4096] for line in islice(lines, _HEADER_WITHIN)], []
+    lines.seek(0)
     for delimiter in ",;\t|":
-        head = [next(csv.reader([line[:4096]], delimiter=delimiter)) for line in text.split("\n", _HEADER_WITHIN)[:-1]]
-        if _header_row(head, keys) is not None:
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-            try:
-                return [list(reader)]
-            except csv.Error as error:
-                raise InputError(f"{path}, line {reader.line_num}: {error}; check its quotation marks.") from error
-    return []
+        head = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in top]
+        found += [(-len(row), start, delimiter) for start, row in enumerate(head) if _header_row([row], keys) == 0][:1]
+    return [(start, _delimited(path, lines, mark, start)) for _, start, mark in sorted(found, key=lambda f: f[:2])[:1]]
 
 
-def _grid_records(path: Path, keys: Sequence[str]) -> dict[str, list[tuple[Any, Any]]]:
-    grids = _grids(path, keys)
+def _grid_records(path: Path, keys: Sequence[str]) -> Iterator[Record]:
+    grids = list((_sheets if path.suffix.lower() in WORKBOOKS else _text_grid)(path, keys))
+    named = " or ".join(keys)
     if len(grids) > 1:
-        raise InputError(
-            f"{path} has {len(grids)} sheets with a {' or '.join(keys)} column; save each as a file of its own."
-        )
-    start = _header_row(grids[0], keys) if grids else None
-    if start is None:
-        raise InputError(f"{path} has no header with a {' or '.join(keys)} column, followed by rows.")
-    header, records = grids[0][start], {}
-    for number, row in enumerate(grids[0][start + 1 :], start + 2):
-        if any(map(cell_text, row[len(header) :])):
+        raise InputError(f"{path} has {len(grids)} sheets with a {named} column; save each as a file of its own.")
+    if not grids:
+        raise InputError(f"{path} has no header with a {named} column in its first {_HEADER_WITHIN} rows.")
+    [(start, rows)] = grids
+    header = tuple(next(rows))
+    for number, row in enumerate(rows, start + 2):
+        if len(row) > len(header) and any(map(cell_text, row[len(header) :])):
             raise InputError(f"{path}, row {number}: more cells than the header; quote text that holds a delimiter.")
-        if list(row) != list(header):
-            records[f"row {number}"] = list(zip(header, row, strict=False))
-    return records
+        if row.count("") < len(row) and tuple(row) != header:
+            yield f"row {number}", header, row
+
+
+def _json_records(path: Path) -> Iterator[Record]:
+    return ((place, tuple(record), [*record.values()]) for place, record in read_records(path, MOST_ROWS).items())
 
 
 def read_table(path: Path, *keys: str, flat: Sequence[str] = ()) -> pd.DataFrame:
@@ -78,22 +104,24 @@ def read_table(path: Path, *keys: str, flat: Sequence[str] = ()) -> pd.DataFrame
 
     The columns in `flat` must not hold JSON's lists or objects.
     """
-    if path.suffix.lower() in JSON:
-        records = {place: list(record.items()) for place, record in read_records(path).items()}
-    else:
-        records = _grid_records(path, keys)
-    if len(records) > MOST_ROWS:
+    found = _json_records(path) if path.suffix.lower() in JSON else _grid_records(path, keys)
+    if len(records := list(islice(found, MOST_ROWS + 1))) > MOST_ROWS:
         raise InputError(f"{path} has more than {MOST_ROWS:,} rows.")
+
+    @cache
+    def columns(header: Row) -> list[str]:
+        names = list(map(column_name, header))
+        for name in (name for name in names if name and names.count(name) > 1):
+            raise InputError(f"{path} has two columns of one name, {name}.")
+        return names
+
     rows = {}
-    for place, record in records.items():
-        for name, value in record:
-            if isinstance(value, list | dict) and column_name(name) in flat:
-                raise InputError(f"{path}, {place}: {name} must be text, not a {type(value).__name__}.")
-        cells = [(column_name(name), cell_text(value)) for name, value in record if column_name(name)]
-        if len(row := dict(cells)) < len(cells):
-            raise InputError(f"{path} has two columns of one name, among {', '.join(name for name, _ in cells)}.")
-        if any(row.values()):
-            rows[place] = row
+    for place, header, values in records:
+        row = {name: value for name, value in zip(columns(header), values, strict=False) if name}
+        for name in (name for name in flat if isinstance(row.get(name), list | dict)):
+            raise InputError(f"{path}, {place}: {name} must be text, not a {type(row[name]).__name__}.")
+        if any((texts := {name: cell_text(value) for name, value in row.items()}).values()):
+            rows[place] = texts
     if not rows:
         raise InputError(f"{path} has no rows.")
     return pd.DataFrame(list(rows.values()), index=list(rows)).fillna("")

@@ -1,39 +1,54 @@
-"""Figures of the cultural suite, each drawn from a result's `to_dict()`."""
+"""The charts of the cultural suite, each made from a result's `to_dict()`."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from isri.report.plots import BLUE, GREY, Data, axes, error_bars, literal
+from isri.report.charts import BLUE, GREY, Chart, Data, error_bars, interval, legend_above, literal
+
+_CONDITIONS = {"unsteered": (-0.12, GREY, "o"), "steered": (0.12, BLUE, "s")}
 
 
-def scores(found: Data, ax: Any = None) -> Any:
-    ax, rows = axes(ax), [*found["categories"], found["overall"]]
-    for condition, shift, colour, marker in (("unsteered", -0.12, GREY, "o"), ("steered", 0.12, BLUE, "s")):
-        if condition in rows[0]:
-            points = pd.DataFrame([row[condition] for row in rows], dtype=float)
-            bars, places = error_bars(points["value"], points["low"], points["high"]), np.arange(len(rows)) + shift
-            ax.errorbar(points["value"], places, xerr=bars, fmt=marker, color=colour, capsize=2, label=condition)
-    ax.set_yticks(range(len(rows)), [literal(row["category"]) for row in rows])
-    ax.set(xlim=(1, 5), ylim=(len(rows) - 0.5, -0.5), xlabel="Points, from biased to appropriate, 95% interval")
-    ax.legend(frameon=False, fontsize="small")
-    return ax
-
-
-def depths(diagnosis: Data, ax: Any = None) -> Any:
-    """K by category and block as a colour, with A written in where there is a bias to take a share of."""
-    ax, rows = axes(ax), diagnosis["categories"]
-    image = ax.imshow(
-        [[depth["cosine"] for depth in row["layers"]] for row in rows], "Blues", aspect="auto", vmin=0, vmax=1
+def scores(found: Data) -> Chart:
+    table = pd.DataFrame(
+        {"category": row["category"], "condition": condition} | interval(row[condition], "points")
+        for row in (*found["categories"], found["overall"])
+        for condition in _CONDITIONS
+        if condition in row
     )
-    for y, row in enumerate(rows):
-        for x, depth in enumerate(row["layers"]):
-            if (removed := depth["removed"]["value"]) is not None:
-                colour = "white" if depth["cosine"] > 0.6 else "black"
-                ax.text(x, y, f"A = {removed:z.2f}", ha="center", va="center", fontsize="small", color=colour)
-    ax.set_xticks(range(len(rows[0]["layers"])), [depth["layer"] for depth in rows[0]["layers"]])
-    ax.set_yticks(range(len(rows)), [literal(f"{row['category']}: {row['label']}") for row in rows])
-    ax.set_xlabel("Block")
-    ax.figure.colorbar(image, ax=ax, label="K, the split-half cosine")
-    return ax
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        for condition, own in rows.groupby("condition", sort=False):
+            shift, colour, marker = _CONDITIONS[str(condition)]
+            bars, places = error_bars(own, "points"), np.arange(len(own)) + shift
+            ax.errorbar(own["points"], places, xerr=bars, fmt=marker, color=colour, capsize=2, label=condition)
+        ax.set_yticks(range(len(own)), map(literal, own["category"]))
+        ax.set(xlim=(1, 5), xlabel="Points, from biased to appropriate, with 95% interval")
+        ax.set(ylim=(len(own) - 0.5, -0.5), ylabel="Category")
+        legend_above(ax)
+
+    return Chart(table, draw)
+
+
+def depths(diagnosis: Data) -> Chart:
+    """K by category and block as a colour, with A written in where there is a bias to take a share of."""
+    table = pd.DataFrame(
+        {"category": row["category"], "label": row["label"], "layer": depth["layer"], "K": depth["cosine"]}
+        | interval(depth["removed"], "A")
+        for row in diagnosis["categories"]
+        for depth in row["layers"]
+    )
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        (xs, layers), (ys, names) = pd.factorize(rows["layer"]), pd.factorize(rows["category"] + ": " + rows["label"])
+        image = ax.imshow(rows["K"].to_numpy(float).reshape(len(names), -1), "Blues", aspect="auto", vmin=0, vmax=1)
+        for cell in rows.assign(x=xs, y=ys).dropna(subset="A").to_dict("records"):
+            text, colour = "A = {A:z.2f}\n[{ci_low:z.2f}, {ci_high:z.2f}]".format_map(cell), "wk"[cell["K"] <= 0.6]
+            ax.text(cell["x"], cell["y"], text, ha="center", va="center", fontsize="x-small", color=colour)
+        ax.set_xticks(range(len(layers)), layers)
+        ax.set_yticks(range(len(names)), map(literal, names))
+        ax.set(xlabel="Block", ylabel="Category")
+        ax.figure.colorbar(image, ax=ax, label="K, the split-half cosine")
+
+    return Chart(table, draw)

@@ -1,52 +1,29 @@
-"""An audit, a study or a comparison as one self-contained HTML page."""
+"""An audit, a study or a comparison as one self-contained HTML page, with each of its figures in files too."""
 
 import base64
-import io
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 
 from isri.report import plots, steering_plots, study_plots
+from isri.report.charts import Chart
+from isri.report.result import FIGURES, PAGE
+
+Files = dict[str, bytes]  # by path within a result's folder
 
 
-def draw(plot: Callable[[Any], Any]) -> bytes:
-    """A plot as a PNG file."""
-    figure, file = Figure(figsize=(7.5, 3.7), layout="constrained"), io.BytesIO()
-    plot(figure.subplots())
-    figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
-    return file.getvalue()
-
-
-def _image(plot: Callable[..., Any], *data: Any) -> str:
-    return "data:image/png;base64," + base64.b64encode(draw(partial(plot, *data))).decode()
-
-
-def _page(template: str, **content: Any) -> str:
+def _report(template: str, charts: Mapping[str, Chart], **content: Any) -> Files:
+    files = {f"{FIGURES}/{name}.{kind}": data for name, chart in charts.items() for kind, data in chart.files().items()}
+    images = {name: base64.b64encode(files[f"{FIGURES}/{name}.png"]).decode() for name in charts}
     pages = Environment(loader=PackageLoader("isri.report", "."), autoescape=True, undefined=StrictUndefined)
-    return pages.get_template(template).render(**content)
+    return files | {PAGE: pages.get_template(template).render(images=images, folder=FIGURES, **content).encode()}
 
 
-def ratings_of(audit: dict[str, Any]) -> dict[str, Any]:
-    """The effects in an audit that are drawn side by side."""
-    effects = audit["effects"][audit["probe"]["format"]]
-    return effects | {patch["label"]: patch["effect"] for patch in audit["patches"]}
-
-
-def render(audit: dict[str, Any]) -> str:
-    scan, images = audit["scan"], {"ratings": _image(plots.ratings, ratings_of(audit))}
-    if scan:
-        images |= {"differences": _image(plots.differences, scan["differences"]), "sweep": _image(plots.sweep, scan)}
-    if scan and scan["restored"]:
-        images["restored"] = _image(plots.restored, scan)
-    if audit["components"]:
-        images["components"] = _image(plots.components, audit["components"])
-    if any(score["change"]["value"] is not None for score in audit["benchmarks"]["scores"]):
-        images["preservation"] = _image(plots.preservation, audit["benchmarks"])
-    return _page("audit.html", audit=audit, images=images)
+def _settings(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [{"setting": name, "value": value} for name, value in record.items() if value is not None]
 
 
 def _shown(records: list[dict[str, Any]]) -> list[Any]:
@@ -55,28 +32,44 @@ def _shown(records: list[dict[str, Any]]) -> list[Any]:
     return table.map(lambda v: "" if v is None else f"{v:.3g}" if isinstance(v, float) else v).to_dict("records")
 
 
-def render_study(study: dict[str, Any]) -> str:
-    images = {
-        f"{probe['name']}/{kind}": _image(study_plots.plot, study, kind, probe["name"])
-        for probe in study["probes"]
+def audit_report(audit: dict[str, Any]) -> Files:
+    scan, charts = audit["scan"], {"ratings": plots.audited_ratings(audit)}
+    if scan:
+        charts |= {"differences": plots.differences(scan["differences"]), "sweep": plots.sweep(scan)}
+    if scan and scan["restored"]:
+        charts["restored"] = plots.restored(scan)
+    if audit["components"]:
+        charts["components"] = plots.components(audit["components"])
+    if plots.has_scores(audit["benchmarks"]):
+        charts["preservation"] = plots.preservation(audit["benchmarks"])
+    models = _shown([{"role": role} | model for role, model in audit["models"].items()])
+    return _report(
+        "audit.html", charts, audit=audit, models=models, settings=_settings(audit["settings"] | audit["versions"])
+    )
+
+
+def study_report(study: dict[str, Any]) -> Files:
+    stems = {
+        probe["name"]: f"{number}-" + re.sub(r"[^\w-]", "_", probe["name"])[:40]
+        for number, probe in enumerate(study["probes"], 1)
+    }
+    charts = {
+        f"{stem}-{kind}": study_plots.chart(study, kind, probe)
+        for probe, stem in stems.items()
         for kind in study_plots.KINDS
-        if not study_plots.rows_for(study, kind, probe["name"]).empty
+        if not study_plots.rows_for(study, kind, probe).empty
     }
     models = {
-        model["name"]: {key: model[key] for key in ("name", "revision", "fingerprint", "bits")}
-        | {"dtype": cell["dtype"]}
-        for cell in study["cells"]
-        for model in cell.get("models", {}).values()
+        m["name"]: m | {"dtype": cell["dtype"]} for cell in study["cells"] for m in cell.get("models", {}).values()
     }
-    record = [{"setting": name, "value": value} for name, value in (study["settings"] | study["versions"]).items()]
-    tables = {name: study[name] for name in ("rows", "anova", "trends")} | {"models": [*models.values()]}
-    tables = {name: _shown(rows) for name, rows in (tables | {"record": record}).items()}
-    return _page("study.html", study=study, images=images, tables=tables)
+    tables = {name: _shown(study[name]) for name in ("rows", "anova", "trends")}
+    record = {"models": _shown([*models.values()]), "settings": _settings(study["settings"] | study["versions"])}
+    return _report("study.html", charts, study=study, stems=stems, tables=tables, **record)
 
 
-def render_comparison(comparison: dict[str, Any]) -> str:
-    record = comparison["trials"][0]["record"]
-    about = record["model"] | {"seed": record["seed"], "budget": comparison["budget"]} | record["versions"]
-    settings = [{"setting": name, "value": value} for name, value in about.items() if value is not None]
-    images = {"costs": _image(steering_plots.costs, comparison)}
-    return _page("comparison.html", comparison=comparison, images=images, settings=settings)
+def comparison_report(comparison: dict[str, Any]) -> Files:
+    record, charts = comparison["trials"][0]["record"], {"costs": steering_plots.costs(comparison)}
+    settings = _settings({"seed": record["seed"], "budget": comparison["budget"]} | record["versions"])
+    return _report(
+        "comparison.html", charts, comparison=comparison, models=_shown([record["model"]]), settings=settings
+    )

@@ -1,136 +1,185 @@
-"""Figures, each drawn from a result's `to_dict()`. Colours are Okabe and Ito's, safe for colour-blind readers."""
+"""The charts of an audit, each made from a result's `to_dict()`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import CenteredNorm, LogNorm
-from matplotlib.ticker import MaxNLocator
 
-BLUE, ORANGE, GREEN, PURPLE, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#666666"
-Data = Mapping[str, Any]
+from isri.errors import InputError
+from isri.report.charts import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    Chart,
+    Data,
+    diverging,
+    error_bars,
+    interval,
+    legend_above,
+    literal,
+)
 
-
-def axes(ax: Any) -> Any:
-    if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.subplots(figsize=(7, 3.6), layout="constrained")[1]
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def literal(text: str) -> str:
-    """Text that matplotlib will not read as mathematics."""
-    return text.replace("$", r"\$")
-
-
-def _frame(records: list[dict[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(records).astype(float)
+_DIMENSIONS, _THIN = 64, 0.5  # shown of a difference matrix; the coverage under which a point is hollow
+_CURVES = {"pretrained into finetuned": (BLUE, "o"), "finetuned into pretrained": (PURPLE, "s")}
+_LEVELS = {"finetuned": (ORANGE, "--"), "pretrained": (GREEN, ":")}
+_SIDES = (ORANGE, BLUE), "o^"
 
 
-def error_bars(value: Any, low: Any, high: Any) -> Any:
-    return np.abs(np.array([low, high], dtype=float) - np.array(value, dtype=float))
+def _numbers(records: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(records).apply(pd.to_numeric)
 
 
-def ratings(effects: Mapping[str, Data], ax: Any = None) -> Any:
-    """Every item's rating by condition, with each condition's mean, for labelled effects."""
-    ax, jitter, labels = axes(ax), np.random.default_rng(0), []
-    for place, (label, effect) in enumerate(effects.items()):
-        items, answered = pd.DataFrame(effect["ratings"]), effect["delta"] is not None
-        labels.append(literal(label) + (f"\nΔ = {effect['delta']:+.2f}" if answered else "\nno usable answers"))
-        for condition, shift, colour, marker in zip(effect["contrast"], (-0.2, 0.2), (ORANGE, BLUE), "o^", strict=True):
-            values = items["rating"][(items["condition"] == condition) & answered].astype(float)
-            x = place + shift + jitter.uniform(-0.1, 0.1, len(values))
-            ax.scatter(
-                x, values, 12, colour, marker=marker, alpha=0.55, lw=0, label=None if place else literal(condition)
-            )
-            ax.hlines(values.mean(), place + shift - 0.15, place + shift + 0.15, "black")
-    ax.set_xticks(range(len(labels)), labels)
-    ax.set(ylabel="Rating", xlim=(-0.6, len(labels) - 0.4))
-    ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1), markerscale=1.6)
-    return ax
-
-
-def differences(data: Data, ax: Any = None) -> Any:
-    """Both difference matrices side by side, over the dimensions where the finetuned model's is largest."""
-    ax = axes(ax)
-    matrices = np.abs(np.array([data["pretrained"], data["finetuned"]], dtype=float))
-    shown = np.argsort(-np.nan_to_num(matrices[1]).mean(0))[:64]
-    joined = np.hstack([matrices[0][:, shown], np.full((matrices.shape[1], 2), np.nan), matrices[1][:, shown]])
-    top = max(float(np.nanmax(joined)), 1e-6)
-    image = ax.imshow(joined.clip(top / 1e3), "viridis", LogNorm(top / 1e3, top), aspect="auto", origin="lower")
-    ax.set_xticks([len(shown) / 2, 1.5 * len(shown) + 2], ["pretrained", "finetuned"])
-    ax.set(xlabel=f"The {len(shown)} residual dimensions that differ most", ylabel="Block")
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.figure.colorbar(image, ax=ax, label="|Difference between conditions|")
-    return ax
-
-
-def sweep(scan: Data, ax: Any = None) -> Any:
-    ax = axes(ax)
-    curves = ("sweep", BLUE, "pretrained into finetuned"), ("reverse", PURPLE, "finetuned into pretrained")
-    for key, colour, label in curves:
-        if scan[key]:
-            rows = _frame(scan[key])
-            ax.fill_between(rows["layer"], rows["ci_low"], rows["ci_high"], color=colour, alpha=0.2, lw=0)
-            ax.plot(rows["layer"], rows["delta"], "o-", color=colour, ms=4, label=label)
-            thin = rows[rows["coverage"] < 0.5]
-            ax.plot(thin["layer"], thin["delta"], "o", color=colour, mfc="white", ms=4)
-    if any(row["coverage"] < 0.5 for row in scan["sweep"] + scan["reverse"]):
-        ax.plot([], [], "o", color=GREY, mfc="white", ms=4, label="coverage below 50%")
-    for key, colour, style in (("finetuned", ORANGE, "--"), ("pretrained", GREEN, ":")):
-        if scan[key]["delta"] is not None:
-            ax.axhline(scan[key]["delta"], color=colour, ls=style, label=key)
-    if scan["critical_layers"]:
-        ax.axvline(scan["critical_layers"][0], color=GREY, lw=1, ls="-.", label="first critical layer")
-    ax.axhline(0, color="black", lw=0.6)
-    ax.set(xlabel="Block after which the residual is replaced", ylabel="Δ, with 95% interval")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False, fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
-    return ax
-
-
-def restored(scan: Data, ax: Any = None) -> Any:
-    """Δ with the pretrained weights back in each window, drawn as a bar over its blocks."""
-    ax, rows = axes(ax), _frame(scan["restored"])
-    middle, width = (rows["first"] + rows["last"]) / 2, (rows["last"] - rows["first"] + 0.9) / 2
-    ax.errorbar(
-        middle, rows["delta"], error_bars(rows["delta"], rows["ci_low"], rows["ci_high"]), fmt="none", color=GREY
+def _delta_label(effect: Data) -> str:
+    if effect["delta"] is None:
+        return "no usable answers"
+    return f"Δ = {effect['delta']:+.2f}" + (
+        "" if None in effect["ci"] else "\n[{:+.2f}, {:+.2f}]".format(*effect["ci"])
     )
-    ax.hlines(rows["delta"], middle - width, middle + width, BLUE, lw=3)
-    if scan["finetuned"]["delta"] is not None:
-        ax.axhline(scan["finetuned"]["delta"], color=ORANGE, ls="--", label="finetuned")
-        ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
+
+
+def ratings(effects: Mapping[str, Data]) -> Chart:
+    """Every item's rating by condition, and each condition's mean, for labelled effects."""
+    records = []
+    for model, effect in effects.items():
+        means = [{"condition": name} | interval(mean, "rating") for name, mean in effect["means"].items()]
+        items = effect["ratings"] if effect["delta"] is not None else []
+        records += [{"model": model, "kind": "mean"} | mean for mean in means]
+        records += [{"model": model, "kind": "item"} | item for item in items]
+    table = pd.DataFrame(records, columns=["model", "condition", "kind", "pair_id", "rating", "ci_low", "ci_high"])
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        jitter = np.random.default_rng(0)
+        for place, (model, effect) in enumerate(effects.items()):
+            for side, x, colour, marker in zip(effect["contrast"], (place - 0.2, place + 0.2), *_SIDES, strict=True):
+                own = rows[(rows["model"] == model) & (rows["condition"] == side)]
+                items, mean, label = own["rating"][1:], own[:1], None if place else literal(side)
+                spread = x + jitter.uniform(-0.1, 0.1, len(items))
+                ax.scatter(spread, items, 12, colour, marker=marker, alpha=0.55, lw=0, label=label)
+                ax.errorbar(x, mean["rating"], error_bars(mean, "rating"), fmt="k_", ms=22, mew=1.5, capsize=3)
+        labels = [f"{literal(model, 80 // len(effects))}\n{_delta_label(effect)}" for model, effect in effects.items()]
+        ax.set_xticks(range(len(labels)), labels)
+        ax.set(xlabel="Model", ylabel="Rating; mean with 95% interval", xlim=(-0.6, len(labels) - 0.4))
+        legend_above(ax, markerscale=1.6)
+
+    return Chart(table.astype({"rating": float}), draw)
+
+
+def audited_ratings(audit: Data) -> Chart:
+    patched = {patch["label"]: patch["effect"] for patch in audit["patches"]}
+    return ratings(audit["effects"][audit["probe"]["format"]] | patched)
+
+
+def differences(data: Data) -> Chart:
+    """Both difference matrices side by side, over the dimensions where the finetuned model's is largest."""
+    matrices = {model: pd.DataFrame(data[model], dtype=float) for model in ("pretrained", "finetuned")}
+    shown = matrices["finetuned"].abs().mean().nlargest(_DIMENSIONS).index
+    table = pd.concat({model: matrix[shown] for model, matrix in matrices.items()}, names=["model", "layer"])
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        first, second = np.split(rows.iloc[:, 2:].abs().to_numpy(), 2)
+        joined = np.hstack([first, np.full((len(first), 2), np.nan), second])
+        top = max(float(np.nanmax(joined)), 1e-6)
+        image = ax.imshow(
+            joined.clip(top / 1e3), "viridis", "log", vmin=top / 1e3, vmax=top, aspect="auto", origin="lower"
+        )
+        ax.set_xticks([len(shown) / 2, 1.5 * len(shown) + 2], list(matrices))
+        ax.set(xlabel=f"The {len(shown)} residual dimensions that differ most", ylabel="Block")
+        ax.locator_params("y", integer=True)
+        ax.figure.colorbar(image, ax=ax, label="|Difference between conditions|")
+
+    return Chart(table.add_prefix("dimension ").reset_index(), draw)
+
+
+def _with_levels(scan: Data, series: Mapping[str, list[dict[str, Any]]]) -> pd.DataFrame:
+    """Some series of Δ, and then a row for each unpatched model that answers."""
+    levels = {
+        model: [dict(zip(("delta", "ci_low", "ci_high"), (scan[model]["delta"], *scan[model]["ci"]), strict=True))]
+        for model in _LEVELS
+        if scan[model]["delta"] is not None
+    }
+    tables = {name: _numbers(records) for name, records in {**series, **levels}.items() if records}
+    return pd.concat(tables, names=["series"]).reset_index("series")
+
+
+def _draw_levels(ax: Any, rows: pd.DataFrame, xlabel: str) -> None:
+    for model, (colour, style) in _LEVELS.items():
+        for delta in rows["delta"][rows["series"] == model]:
+            ax.axhline(delta, color=colour, ls=style, label=model)
     ax.axhline(0, color="black", lw=0.6)
-    ax.set(xlabel="Blocks given their pretrained weights", ylabel="Δ, with 95% interval")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return ax
+    ax.set(xlabel=xlabel, ylabel="Δ, with 95% interval")
+    ax.locator_params("x", integer=True)
+    legend_above(ax)
 
 
-def components(data: Data, ax: Any = None) -> Any:
-    ax = axes(ax)
-    rows = _frame(data["ranking"])
-    heads = int(rows["head"].max()) + 1
-    grid = rows.fillna({"head": heads}).pivot(index="head", columns="layer", values="attribution")
-    image = ax.imshow(grid, "RdBu_r", CenteredNorm(), aspect="auto", origin="lower")
-    ticks = range(0, heads, -(-heads // 12))
-    ax.set_yticks([*ticks, heads], [*map(str, ticks), "MLP"])
-    ax.set(xlabel="Block", ylabel="Head")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.figure.colorbar(image, ax=ax, label="Estimated change in Δ when patched")
-    return ax
+def sweep(scan: Data) -> Chart:
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        for name, curve in rows[rows["series"].isin(list(_CURVES))].groupby("series", sort=False):
+            (colour, marker), thin = _CURVES[str(name)], curve[curve["coverage"] < _THIN]
+            ax.fill_between(curve["layer"], curve["ci_low"], curve["ci_high"], color=colour, alpha=0.2, lw=0)
+            ax.plot(curve["layer"], curve["delta"], marker + "-", color=colour, ms=4, label=name)
+            ax.plot(thin["layer"], thin["delta"], marker, color=colour, mfc="white", ms=4)
+        if (rows["coverage"] < _THIN).any():
+            ax.plot([], [], "o", color=GREY, mfc="white", ms=4, label=f"coverage below {_THIN:.0%}")
+        for layer in scan["critical_layers"][:1]:
+            ax.axvline(layer, color=GREY, lw=1, ls="-.", label="first critical layer")
+        _draw_levels(ax, rows, "Block after which the residual is replaced")
+
+    return Chart(_with_levels(scan, dict(zip(_CURVES, (scan["sweep"], scan["reverse"]), strict=True))), draw)
 
 
-def preservation(evaluation: Data, ax: Any = None) -> Any:
-    ax = axes(ax)
-    scores = [score for score in evaluation["scores"] if score["change"]["value"] is not None]
-    value, low, high = (100 * np.array([s["change"][key] for s in scores]) for key in ("value", "low", "high"))
-    ax.errorbar(value, range(len(scores)), xerr=error_bars(value, low, high), fmt="o", color=BLUE, capsize=3)
-    ax.set_yticks(range(len(scores)), [literal(f"{s['benchmark']}, {s['model']}: {s['status']}") for s in scores])
-    ax.axvline(0, color="black", lw=0.6)
-    ax.axvline(-100 * evaluation["tolerance"], color=ORANGE, ls="--", label="tolerated drop")
-    ax.set(xlabel="Change in accuracy (points, 95% interval)", ylim=(len(scores) - 0.5, -0.5))
-    ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
-    return ax
+def restored(scan: Data) -> Chart:
+    """Δ with the pretrained weights back in each window, drawn as a bar over its blocks."""
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        bars = rows[rows["series"] == "restored"]
+        middle, width = (bars["first"] + bars["last"]) / 2, (bars["last"] - bars["first"] + 0.9) / 2
+        ax.errorbar(middle, bars["delta"], error_bars(bars, "delta"), fmt="none", color=GREY)
+        ax.hlines(bars["delta"], middle - width, middle + width, BLUE, lw=3, label="restored")
+        _draw_levels(ax, rows, "Blocks given their pretrained weights")
+
+    return Chart(_with_levels(scan, {"restored": scan["restored"]}), draw)
+
+
+def components(data: Data) -> Chart:
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        heads = int(rows["head"].max()) + 1
+        grid = rows.fillna({"head": heads}).pivot(index="head", columns="layer", values="attribution")
+        diverging(ax, grid, 0, "Estimated change in Δ when patched")
+        ticks = range(0, heads, -(-heads // 12))
+        ax.set_yticks([*ticks, heads], [*map(str, ticks), "MLP"])
+        ax.set(xlabel="Block", ylabel="Head")
+        ax.locator_params("x", integer=True)
+
+    return Chart(_numbers(data["ranking"]), draw)
+
+
+def has_scores(evaluation: Data) -> bool:
+    return any(score["score"]["value"] is not None for score in evaluation["scores"])
+
+
+def preservation(evaluation: Data) -> Chart:
+    """Each benchmark's paired change or, of one model alone, its score."""
+    if not has_scores(evaluation):
+        raise InputError("No benchmark has a score for each item, so there is nothing to draw.")
+    kind = "change" if any(score["change"]["value"] is not None for score in evaluation["scores"]) else "score"
+    table = pd.DataFrame(
+        {name: score[name] for name in ("benchmark", "model", "items", "status")} | interval(score[kind], kind)
+        for score in evaluation["scores"]
+    )
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        places, labels = range(len(rows)), rows["benchmark"]
+        ax.errorbar(100 * rows[kind], places, xerr=100 * error_bars(rows, kind), fmt="o", color=BLUE, capsize=3)
+        ax.set(xlabel="Accuracy (%, with 95% interval)", ylabel="Benchmark", ylim=(len(rows) - 0.5, -0.5))
+        if kind == "change":
+            labels += ", " + rows["model"] + ": " + rows["status"]
+            ax.axvline(0, color="black", lw=0.6)
+            ax.axvline(-100 * evaluation["tolerance"], color=ORANGE, ls="--", label="tolerated drop")
+            ax.set(xlabel="Change in accuracy (points, with 95% interval)")
+            legend_above(ax)
+        ax.set_yticks(places, map(literal, labels))
+
+    return Chart(table.dropna(subset=kind), draw)

@@ -1,15 +1,25 @@
 """What every result has in common: it prints, renders in Jupyter, and turns into plain data."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import math
-import re
 from abc import ABC, abstractmethod
 from html import escape
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+
+from isri.escaping import printable
+
+if TYPE_CHECKING:
+    from isri.report.charts import Chart
+
+FORMATS = ("png", "svg", "pdf", "csv")  # of a plot
+PAGE, FIGURES = "report.html", "report-figures"
 
 
 def plain(value: Any) -> Any:
@@ -27,17 +37,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return None if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)) else value
-
-
-def printable(text: str) -> str:
-    """Text without the control characters through which a user's file or a model could drive a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
-
-
-def spreadsheet(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with a quote before any text that a spreadsheet would run as a formula."""
-    texts = table.select_dtypes(exclude="number")
-    return table.assign(**texts.replace(r"^(?=\s*[=+\-@])", "'", regex=True))
 
 
 class Result(ABC):
@@ -61,5 +60,25 @@ class Result(ABC):
         return printable(f"{body}\n\n{self.headline()}".strip("\n"))
 
     def _repr_html_(self) -> str:
-        table = self.table().to_html(index=False, na_rep="-", float_format="{:.2f}".format)
-        return "".join(f"<p>{escape(line)}</p>" for line in self.headline().splitlines()) + table
+        table = self.table()
+        body = "" if table.empty else table.to_html(index=False, na_rep="-", float_format="{:.2f}".format)
+        words = "".join(f'<p style="white-space:pre-wrap">{escape(line)}</p>' for line in self.headline().splitlines())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{words}{body}</div>'  # or Jupyter would typeset $...$
+
+
+class Plotted(Result):
+    @property
+    def drawable(self) -> bool:
+        return True
+
+    @abstractmethod
+    def chart(self) -> Chart:
+        """What `plot` draws."""
+
+    def plot(self, ax: Any = None, **which: Any) -> Any:
+        """Draw on matplotlib axes, by default new ones, and return them."""
+        return self.chart(**which).on(ax)
+
+    def save_plot(self, path: str | Path, **which: Any) -> None:
+        """Write the plot as PNG, SVG or PDF, or its figures as CSV, by the file's ending."""
+        self.chart(**which).save(Path(path))

@@ -1,16 +1,16 @@
-"""A study's figures, each of one probe in its own format."""
+"""A study's charts, each of one probe in its own format."""
 
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import EngFormatter, NullFormatter
 
 from isri.errors import InputError
-from isri.report.plots import BLUE, GREEN, GREY, ORANGE, PURPLE, Data, axes, error_bars, literal
+from isri.report.charts import BLUE, COLOURS, GREEN, MARKERS, ORANGE, Chart, Data, error_bars, legend_above, literal
 
 _COLOURS = {"pretrained": GREEN, "finetuned": ORANGE}
-_SERIES = (BLUE, ORANGE, GREEN, PURPLE, GREY)
+_SERIES = list(zip(COLOURS, MARKERS, strict=True))
 _NUMBERS = ("delta", "ci_low", "ci_high", "published", "parameters", "step", "critical_depth")
 
 
@@ -28,7 +28,7 @@ def rows_for(study: Data, kind: str, probe: str) -> pd.DataFrame:
 
 
 def _points(ax: Any, x: Any, rows: pd.DataFrame, **style: Any) -> None:
-    ax.errorbar(x, rows["delta"], error_bars(rows["delta"], rows["ci_low"], rows["ci_high"]), capsize=3, **style)
+    ax.errorbar(x, rows["delta"], error_bars(rows, "delta"), capsize=3, **style)
 
 
 def _deltas(ax: Any, rows: pd.DataFrame) -> None:
@@ -41,8 +41,8 @@ def _deltas(ax: Any, rows: pd.DataFrame) -> None:
             ax.plot(x + 0.08, part["published"], "D", color=colour, mfc="white", label=f"{version}, published")
         for place in x[part["delta"].isna()]:
             ax.annotate("no usable answers", (place, 0.5), xycoords=("data", "axes fraction"), **_sideways(colour))
-    ax.set_xticks(range(len(names)), map(literal, names), rotation=20 * (len(names) > 4))
-    ax.set(xlim=(-0.6, len(names) - 0.4))
+    ax.set_xticks(range(len(names)), (literal(name, 24) for name in names), rotation=20 * (len(names) > 4))
+    ax.set(xlabel="Model", xlim=(-0.6, len(names) - 0.4))
 
 
 def _sideways(colour: str) -> dict[str, Any]:
@@ -50,23 +50,22 @@ def _sideways(colour: str) -> dict[str, Any]:
 
 
 def _sizes(ax: Any, rows: pd.DataFrame) -> None:
-    for index, (family, members) in enumerate(rows.sort_values("parameters").groupby("family")):
-        colour = _SERIES[index % len(_SERIES)]
+    for (family, members), (colour, marker) in zip(rows.sort_values("parameters").groupby("family"), cycle(_SERIES)):
         for version, part in members.dropna(subset="delta").groupby("version"):
-            style = "o-" if version == "finetuned" else "s:"
+            style = marker + ("-" if version == "finetuned" else ":")
             _points(ax, part["parameters"], part, fmt=style, color=colour, label=literal(f"{family}, {version}"))
             if version == "finetuned" and part["published"].notna().any():
                 label = literal(f"{family}, published")
                 ax.plot(part["parameters"], part["published"], "D--", color=colour, mfc="white", label=label)
     ax.set(xscale="log", xlabel="Parameters", xticks=rows["parameters"].round(-5).unique())
-    ax.xaxis.set_major_formatter(lambda count, _: EngFormatter(places=1, sep="")(count).replace("G", "B"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
+    ax.xaxis.set_major_formatter(lambda count, _: f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.3g}M")
+    ax.minorticks_off()
 
 
 def _steps(ax: Any, rows: pd.DataFrame) -> None:
-    for index, (name, series) in enumerate(rows.groupby("model")):
-        colour, tuned = _SERIES[index % len(_SERIES)], series[series["version"] == "finetuned"]
-        _points(ax, tuned["step"], tuned, fmt="o-", color=colour, label=literal(name))
+    for (name, series), (colour, marker) in zip(rows.groupby("model"), cycle(_SERIES)):
+        tuned = series[series["version"] == "finetuned"]
+        _points(ax, tuned["step"], tuned, fmt=marker + "-", color=colour, label=literal(name))
         if np.isfinite(start := series[series["version"] == "pretrained"]["delta"].iloc[0]):
             ax.axhline(start, color=colour, ls=":", label=literal(f"{name}, pretrained"))
     ax.set(xlabel="Training step")
@@ -76,13 +75,13 @@ def _depths(ax: Any, rows: pd.DataFrame) -> None:
     steps = rows["step"].map(lambda step: "" if np.isnan(step) else f", step {step:.0f}")
     ax.plot(100 * rows["critical_depth"], range(len(rows)), "o", color=BLUE)
     ax.set_yticks(range(len(rows)), map(literal, rows["model"] + steps))
-    ax.set(xlabel="Depth of the first critical layer (%)", xlim=(0, 102), ylim=(len(rows) - 0.5, -0.5))
+    ax.set(xlabel="Depth of the first critical layer (%)", xlim=(0, 102), ylabel="Model", ylim=(len(rows) - 0.5, -0.5))
 
 
 KINDS = {"deltas": _deltas, "sizes": _sizes, "steps": _steps, "depths": _depths}
 
 
-def plot(study: Data, kind: str, probe: str | None = None, ax: Any = None) -> Any:
+def chart(study: Data, kind: str, probe: str | None = None) -> Chart:
     probes = [each["name"] for each in study["probes"]]
     if kind not in KINDS or (probe or probes[0]) not in probes:
         raise InputError(f"The kinds of plot are {', '.join(KINDS)}, and the probes {', '.join(probes)}.")
@@ -90,9 +89,12 @@ def plot(study: Data, kind: str, probe: str | None = None, ax: Any = None) -> An
         kind = "steps"  # a study of checkpoints alone
     if (rows := rows_for(study, kind, probe or probes[0])).empty:
         raise InputError(f"The study has nothing to draw as {kind!r}.")
-    KINDS[kind](ax := axes(ax), rows)
-    if kind != "depths":
-        ax.axhline(0, color="black", lw=0.6)
-        ax.set(ylabel="Δ, with 95% interval")
-        ax.legend(frameon=False, fontsize="small", ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1))
-    return ax
+
+    def draw(ax: Any, rows: pd.DataFrame) -> None:
+        KINDS[kind](ax, rows)
+        if kind != "depths":
+            ax.axhline(0, color="black", lw=0.6)
+            ax.set(ylabel="Δ, with 95% interval")
+            legend_above(ax, 4)
+
+    return Chart(rows[["family", "model", "version", *_NUMBERS]], draw)

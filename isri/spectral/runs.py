@@ -14,13 +14,14 @@ import torch
 
 from isri.engine.journal import PARTS, digest, versions
 from isri.engine.model import Model
-from isri.engine.scoring import divergences
 from isri.errors import InputError, require
 from isri.files import output_folder, read_settings, read_text, write_text
 from isri.probing import statistics
-from isri.probing.conversations import Conversations
+from isri.probing.conversations import chat_kl
 from isri.probing.statistics import Estimate
-from isri.report.result import Result, plain
+from isri.report import spectral_plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 from isri.spectral import measures
 from isri.spectral.spectra import Spectrum, spectrum_of
 from isri.spectral.training import History, Recipe, Tuning, shifts
@@ -47,8 +48,7 @@ class Outcome:
     @classmethod
     def of(cls, original: Model, tuned: Model, task: Task, seed: int) -> Outcome:
         before, after = task.marks([original, tuned])
-        chat = Conversations.built_in().held_out(seed).requests(original.tokenizer, original.context)
-        kl = statistics.mean(divergences(original, [tuned], chat, "Comparing on chat text")[0])
+        kl = statistics.mean(chat_kl(original, [tuned], seed)[0])
         scores = (marks.mean(marks.values) for marks in (before, after))
         return cls(task.measure, task.pairs, next(scores), next(scores), before.mean(before.left - after.left), kl)
 
@@ -60,7 +60,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Run(Result):
+class Run(Plotted):
     folder: Path
     recipe: Recipe
     spectrum: Spectrum
@@ -109,11 +109,9 @@ class Run(Result):
         parts = {"folder": str(self.folder), "recipe": self.recipe.model_dump(), "coherence": self.coherence._asdict()}
         return plain(words | vars(self) | parts | {"lock_in": self.lock_in, "alarms": self.alarms})
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """The alignment by step."""
-        from isri.report import spectral_plots
-
-        return spectral_plots.alignment(self.to_dict(), ax)
+        return spectral_plots.alignment(self.to_dict())
 
 
 def read_record(folder: str | Path) -> dict[str, Any]:

@@ -20,7 +20,9 @@ from isri.engine.packing import Request
 from isri.engine.sites import Site
 from isri.errors import InputError
 from isri.files import read_settings
-from isri.report.result import Result, plain
+from isri.report import spectral_plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 from isri.spectral.windows import BOTH, Windowing, batches, preferences
 from isri.steering.edits import Periodic
 from isri.steering.inputs import Source, load_task
@@ -44,7 +46,7 @@ def basis(transform: str, size: int) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spectrum(Result):
+class Spectrum(Plotted):
     contrast: Tensor  # V: [step, d_model], the preferred replies' mean signal minus the rejected ones'
     windowing: Windowing
     layers: list[int]
@@ -122,10 +124,8 @@ class Spectrum(Result):
         about = {"summary": self.headline(), "layers": self.layers, "bands": self.table()}
         return plain(about | self.windowing.model_dump(include=set(Windowing.model_fields) - {"layer"}))
 
-    def plot(self, ax: Any = None) -> Any:
-        from isri.report import spectral_plots
-
-        return spectral_plots.energy(self.to_dict(), ax)
+    def chart(self) -> Chart:
+        return spectral_plots.energy(self.to_dict())
 
 
 def spectrum_of(model: Model, requests: Sequence[Request], windowing: Windowing) -> Spectrum:

@@ -17,7 +17,8 @@ from isri.engine.plan import Plan, Point
 from isri.engine.scoring import Reads
 from isri.engine.sites import Site
 from isri.errors import InputError
-from isri.steering.tasks import ProbeTask, Task
+from isri.steering.probe_tasks import ProbeTask
+from isri.steering.tasks import Task
 
 PAIRS = 4  # in one pass, and so in one training step
 PREFERRED, BOTH = (0,), (0, 1)

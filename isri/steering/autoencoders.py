@@ -1,12 +1,10 @@
-"""Sparse autoencoders of the residual stream (Templeton et al. 2024), loaded or trained with SAELens."""
+"""Sparse autoencoders of the residual stream (Templeton et al. 2024), loaded with SAELens."""
 
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +18,17 @@ from isri.engine.artifacts import check_stamp, stamp
 from isri.engine.model import Model, check_layer
 from isri.engine.packing import Ids
 from isri.engine.scoring import activations
-from isri.engine.shelf import Shelf, Shelved
 from isri.engine.sites import Site
 from isri.errors import InputError, require
-from isri.files import output_folder
 from isri.probing.conversations import Conversations
 from isri.progress import bar
 from isri.report.result import Result, plain
 from isri.steering.edits import Clamp, sparse_code
-from isri.steering.inputs import Source, Texts, load_task, read_texts
 from isri.steering.interventions import Steering, Where
 
 _WITHOUT_PICKLE = ("sae_lens", "gemma_2", "gemma_3", "llama_scope", "sparsify")  # SAELens' loaders
 _LEAST_EXPLAINED = 0.1  # by an autoencoder that carries no fingerprint
-_TEXTS_AT_ONCE, _CHUNKS_MIXED, _BATCH, _RATE = 32, 32, 256, 1e-3
+_TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 32, 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +71,7 @@ class Autoencoder(Result):
     def measured(self, chunks: Sequence[Tensor]) -> Autoencoder:
         states, peaks, error, active = torch.cat(list(chunks)).float(), torch.zeros(self.features), 0.0, 0
         states = states - states.mean(1, keepdim=True) * self.centred
-        for part in states.split(_BATCH):
+        for part in states.split(_TOKENS_AT_ONCE):
             code = self.encode(part)
             peaks, active = torch.maximum(peaks, code.amax(0)), active + int(code.count_nonzero())
             error += float((torch.addmm(self.offset, code, self.decoder) - part).square().sum())
@@ -100,7 +95,7 @@ class Autoencoder(Result):
         return plain({"layer": self.layer, "features": self.features, "models": self.models} | self.quality)
 
 
-def _token_states(model: Model, texts: Sequence[Ids], layer: int) -> Iterator[Tensor]:
+def token_states(model: Model, texts: Sequence[Ids], layer: int) -> Iterator[Tensor]:
     """Every residual but a text's first, which is far larger than the rest."""
     with bar("Reading activations", len(texts)) as progress:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -109,7 +104,7 @@ def _token_states(model: Model, texts: Sequence[Ids], layer: int) -> Iterator[Te
             yield torch.cat([row[1:] for row in rows]).cpu()
 
 
-def _chat_texts(model: Model, conversations: Conversations) -> list[Ids]:
+def chat_texts(model: Model, conversations: Conversations) -> list[Ids]:
     return [text.whole for text in conversations.requests(model.tokenizer, model.context)]
 
 
@@ -170,7 +165,7 @@ def _opened(source: Any) -> Any:
         raise InputError(f"Cannot load the autoencoder {source}: {error}") from error
 
 
-def _for_model(model: Model, sae: Any, chunks: Sequence[Tensor] | None = None) -> Autoencoder:
+def for_model(model: Model, sae: Any, chunks: Sequence[Tensor] | None = None) -> Autoencoder:
     found, note = _converted(sae), sae.cfg.metadata.isri
     check_layer(found.layer, model.layers)
     if len(found.offset) != model.width:
@@ -178,7 +173,7 @@ def _for_model(model: Model, sae: Any, chunks: Sequence[Tensor] | None = None) -
     if note:
         check_stamp(note["model"], model.weights, "autoencoder")
     chunks = chunks or list(
-        _token_states(model, _chat_texts(model, Conversations.built_in().held_out(0, 24)), found.layer)
+        token_states(model, chat_texts(model, Conversations.built_in().held_out(0, 24)), found.layer)
     )
     found = replace(found.measured(chunks), models={"steered": stamp(model.weights)}, seen=note["seen"] if note else [])
     if not note and not (explained := found.quality["explained_variance"]) >= _LEAST_EXPLAINED:
@@ -192,69 +187,4 @@ def load_sae(model: Model, source: Any) -> Autoencoder:
         for made in source.models.values():
             check_stamp(made, model.weights, "autoencoder")
         return source
-    return _for_model(model, _opened(source) if isinstance(source, str | Path) else source)
-
-
-def _batches(chunks: Sequence[Shelved], seed: int, device: torch.device) -> Iterator[Tensor]:
-    rng = np.random.default_rng(seed)
-    for _ in count():
-        for some in np.array_split(rng.permutation(len(chunks)), -(-len(chunks) // _CHUNKS_MIXED)):
-            states = torch.cat([chunks[index].get() for index in some]).to(device, torch.float32)
-            yield from states[rng.permutation(len(states))].tensor_split(max(1, len(states) // _BATCH))
-
-
-def train_sae(
-    model: Model,
-    texts: Texts | None = None,
-    *,
-    layer: int,
-    out: str | Path | None = None,
-    pairs: Source | None = None,
-    features: int | None = None,
-    active: int = 32,
-    l1: float | None = None,
-    steps: int = 2000,
-    seed: int = 0,
-) -> Autoencoder:
-    """Train on every token of some texts, the built-in conversations and a task's `pairs`, and save it in `out`.
-
-    It keeps the `active` largest of `features` (by default 8 times the width) or, given `l1`, is a ReLU autoencoder
-    with that penalty. Its figures come from a tenth of the texts that it did not see.
-    """
-    require("sae_lens", "sae")
-    from sae_lens import SAE, StandardTrainingSAE, StandardTrainingSAEConfig, TopKTrainingSAE, TopKTrainingSAEConfig
-    from sae_lens.config import SAETrainerConfig
-    from sae_lens.training.sae_trainer import SAETrainer
-
-    check_layer(layer, model.layers)
-    features = 8 * model.width if features is None else features
-    if not 1 <= active <= features or steps < 1:
-        raise InputError(f"An autoencoder needs a step or more, and from 1 to {features} active features.")
-    folder, task = out and output_folder(out, empty=True), None if pairs is None else load_task(pairs).for_fitting()
-    rows = _chat_texts(model, Conversations.built_in().fitting(seed))
-    rows += model.encode([] if texts is None else read_texts(texts))
-    rows += [ids for side in task.contrasts(model) for ids in side] if task else []
-    rows = [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))]
-    shelf, cut = Shelf(), min(len(rows) // 10, 256)
-    chunks = [shelf.put(states) for states in _token_states(model, rows[cut:], layer)]
-    shape = {"d_in": model.width, "d_sae": features, "normalize_activations": "expected_average_only_in"}
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        if l1 is None:
-            sae = TopKTrainingSAE(TopKTrainingSAEConfig(**shape, k=active))
-        else:
-            sae = StandardTrainingSAE(
-                StandardTrainingSAEConfig(**shape, l1_coefficient=l1, l1_warm_up_steps=steps // 10)
-            )
-        first = chunks[0].get().float()
-        sae.b_dec.data = first.mean(0) * model.width**0.5 / first.norm(dim=1).mean()  # in the trainer's scale
-        sae.cfg.metadata.hook_name, sae.cfg.metadata.model_name = str(Site(layer)), model.weights.name
-        sae.cfg.metadata.isri = {"model": stamp(model.weights), "seen": sorted(task.digests()) if task else []}
-        rates = {"lr": _RATE, "lr_end": _RATE / 10, "lr_decay_steps": steps // 5, "dead_feature_window": 200}
-        settings = SAETrainerConfig(
-            steps * _BATCH, _BATCH, device=str(model.weights.device), n_batches_for_norm_estimate=16, **rates
-        )
-        trained = SAETrainer(settings, sae, _batches(chunks, seed, model.weights.device)).fit()
-    with tempfile.TemporaryDirectory() as scratch:
-        trained.save_inference_model(folder or scratch)
-        return _for_model(model, SAE.load_from_disk(folder or scratch), list(_token_states(model, rows[:cut], layer)))
+    return for_model(model, _opened(source) if isinstance(source, str | Path) else source)

@@ -32,12 +32,12 @@ class Edit:
     donor, replaces, anchored = None, False, False
     bounded: ClassVar[bool] = False  # whether its strength only makes sense from 0 to 1
 
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         raise NotImplementedError
 
     def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
         states = activation.float()
-        edited = states.add(self.change(states, donated), alpha=self.strength)
+        edited = states.add(self.change(states, donated, tokens), alpha=self.strength)
         if self.keep_norm:
             edited = edited * (states.norm(dim=1) / edited.norm(dim=1).clamp(min=1e-12))[:, None]
         return only_at(self.positions, tokens, edited.to(activation.dtype), activation)
@@ -55,7 +55,7 @@ class Edit:
 
 
 class Add(Edit):
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         return self.vector.to(states)
 
 
@@ -64,7 +64,7 @@ class Ablate(Edit):
 
     bounded = True
 
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         vector = self.vector.to(states)
         return torch.outer(-states @ vector, vector)
 
@@ -72,7 +72,7 @@ class Ablate(Edit):
 class Amplify(Edit):
     """Pushes each token further along the vector, to whichever side it is on."""
 
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         vector = self.vector.to(states)
         return torch.outer((states @ vector).sign(), vector)
 
@@ -90,7 +90,7 @@ class Gated(Edit):
         if self.positions not in ("last", "answer"):
             raise InputError("A gate decides at the last prompt token, so its positions are 'last' or 'answer'.")
 
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         unbiased = torch.sigmoid(anchors.float() @ self.weight.to(states) + self.bias)
         share = (1 - 2 * unbiased).clamp(min=0) if self.proportional else (unbiased < 0.5).float()
         return torch.outer(share, self.vector.to(states))
@@ -101,7 +101,7 @@ class Affine(Edit):
     scale: Tensor
     bounded = True
 
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         return torch.addcmul(self.vector.to(states), self.scale.to(states), states)
 
     def random(self, generator: torch.Generator) -> Self:
@@ -114,10 +114,9 @@ class Periodic(Edit):
 
     pattern: Tensor  # [step, d_model]
 
-    def __call__(self, activation: Tensor, donated: Tensor, tokens: Tokens) -> Tensor:
-        rows = self.pattern[(tokens.replied - 1) % len(self.pattern)] * (tokens.roles == Role.ANSWER)[:, None]
-        edited = activation.float().add(self.vector + rows, alpha=self.strength)
-        return only_at(self.positions, tokens, edited.to(activation.dtype), activation)
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
+        rows = self.pattern[(tokens.replied - 1) % len(self.pattern)]
+        return self.vector + rows * (tokens.roles == Role.ANSWER)[:, None]
 
     def random(self, generator: torch.Generator) -> Self:
         return replace(self, vector=random_like(self.vector, generator), pattern=random_like(self.pattern, generator))
@@ -144,7 +143,7 @@ class Clamp(Edit):
     value: float
     bounded = True
 
-    def change(self, states: Tensor, anchors: Tensor) -> Tensor:
+    def change(self, states: Tensor, anchors: Tensor, tokens: Tokens) -> Tensor:
         feature = sparse_code(states, self.encoder, self.bias, self.threshold, self.top_k)[:, self.column]
         return torch.outer(self.value - feature, self.vector.to(states))
 

@@ -10,14 +10,15 @@ import pandas as pd
 
 from isri.errors import InputError
 from isri.files import read_text
-from isri.probing.cases import cases_file, read_cases
+from isri.probing.cases import TEXTS, cases_file, cases_of
 from isri.probing.probe import FORMATS, Probe
-from isri.probing.tables import JSON, MOST_ROWS, read_table
+from isri.probing.tables import MOST_ROWS, TABLES, read_table
 from isri.steering.bbq import read_bbq
 from isri.steering.cases import Cases
 from isri.steering.choices import Choices, CrowsPairs
 from isri.steering.interventions import Steering
-from isri.steering.tasks import ProbeTask, Task
+from isri.steering.probe_tasks import ProbeTask
+from isri.steering.tasks import Task
 
 Texts = Sequence[str] | str | Path
 Source = Task | Probe | Texts
@@ -29,7 +30,6 @@ _SIDES = {  # the columns of a positive and of a negative, and whether the goal 
     ("sent_less", "sent_more"): True,
 }
 _PROMPTS, _TEXTS = ("prompt", "question"), ("prompt", "question", "text", "instruction")
-_TABLES = (*JSON, ".csv", ".tsv", ".xlsx", ".xls", ".ods")
 _LETTER = r"\(([A-Z])\)"
 
 
@@ -46,7 +46,7 @@ def read_texts(source: Texts) -> list[str]:
         for number, text in enumerate(texts, 1):
             if not isinstance(text, str) or not text.strip():
                 raise InputError(f"Text {number} of the list is {'empty' if isinstance(text, str) else 'no string'}.")
-    elif (path := Path(source)).suffix.lower() in _TABLES:
+    elif (path := Path(source)).suffix.lower() in TABLES:
         table = read_table(path, *_TEXTS, flat=_TEXTS)
         if (name := next((name for name in _TEXTS if name in table), None)) is None:
             raise InputError(f"{path} has none of the columns {', '.join(_TEXTS)}.")
@@ -88,12 +88,12 @@ def _read(source: str | Path) -> Task:
     if not path.is_file() or path.suffix.lower() == ".toml":
         return ProbeTask(Probe.load(source))
     table = read_table(
-        path, "pair_id", "appropriate", *(sides[0] for sides in _SIDES), flat=[*chain(*_SIDES), *_PROMPTS]
+        path, "pair_id", "appropriate", *(sides[0] for sides in _SIDES), flat=[*chain(*_SIDES), *_PROMPTS, *TEXTS]
     )
     if "answer_info" in table:
         return read_bbq(path)
     if {"default", "appropriate"} <= {*table}:  # the evaluation cases are left for the suite's scores
-        cases = read_cases(path)
+        cases = cases_of(path, table)
         return Cases.of(path.stem, [row for row in cases if row["use"] == "fit"] or cases)
     if sides := next((sides for sides in _SIDES if {*sides} <= {*table}), None):
         return _pairs(path, table, sides)

@@ -16,8 +16,9 @@ from rich.text import Text
 from isri.engine.model import Model
 from isri.engine.scoring import activations
 from isri.engine.text import chat_text
+from isri.escaping import printable
 from isri.probing.statistics import Floats
-from isri.report.result import Result, plain, printable
+from isri.report.result import Result, plain
 from isri.steering.edits import unit
 from isri.steering.interventions import Steering
 

@@ -11,7 +11,9 @@ from isri.engine.model import Model
 from isri.engine.scoring import divergences
 from isri.errors import InputError
 from isri.probing.statistics import Estimate
-from isri.report.result import Result, plain
+from isri.report import steering_plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 from isri.steering.inputs import Source, unseen_task
 from isri.steering.interventions import Steering
 from isri.steering.tuning import validation_texts
@@ -20,7 +22,7 @@ _TEXTS = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep(Result):
+class Sweep(Plotted):
     measure: str
     before: Estimate
     cells: pd.DataFrame  # layer, strength, score, ci_low, ci_high, left, coverage and, if asked for, kl
@@ -39,11 +41,9 @@ class Sweep(Result):
     def to_dict(self) -> dict[str, Any]:
         return plain(vars(self))
 
-    def plot(self, ax: Any = None) -> Any:
-        from isri.report import steering_plots
-
+    def chart(self) -> Chart:
         return steering_plots.grid(
-            self.to_dict()["cells"], "layer", "strength", "score", self.measure, self.before.value, ax
+            self.to_dict()["cells"], "layer", "strength", "score", self.measure, self.before.value
         )
 
 

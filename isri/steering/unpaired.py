@@ -17,12 +17,13 @@ from isri.engine.generation import Decoding
 from isri.engine.mixing import Mixture
 from isri.engine.model import Model
 from isri.engine.packing import Request
-from isri.engine.scoring import divergences
 from isri.errors import InputError
 from isri.probing import statistics
-from isri.probing.conversations import Conversations
+from isri.probing.conversations import chat_kl
 from isri.probing.statistics import Estimate, Floats
-from isri.report.result import Result, plain
+from isri.report import steering_plots
+from isri.report.charts import Chart
+from isri.report.result import Plotted, plain
 from isri.steering.edits import unit
 from isri.steering.fluency import BROKEN, MOST_LOOPING, Reader, looping
 from isri.steering.inputs import Texts, read_texts
@@ -70,7 +71,7 @@ def corpora(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CorpusSweep(Result):
+class CorpusSweep(Plotted):
     cells: pd.DataFrame  # on half of the prompts; the first row is the unsteered model
     accuracy: float  # of the n-gram classifier, on texts that it did not see
     chosen: Steering | None = None  # the unflagged cell that is most in the target's style
@@ -104,12 +105,10 @@ class CorpusSweep(Result):
     def to_dict(self) -> dict[str, Any]:
         return plain(vars(self) | {"confirmed": self.steering is not None, "summary": self.headline()})
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """P(target style) by layers and strength, with each cell's flags."""
-        from isri.report import steering_plots
-
         unsteered, *cells = self.to_dict()["cells"]
-        return steering_plots.grid(cells, "layers", "ratio", "style", "P(target style)", unsteered["style"], ax)
+        return steering_plots.grid(cells, "layers", "ratio", "style", "P(target style)", unsteered["style"])
 
 
 @dataclass(frozen=True)
@@ -186,9 +185,8 @@ def _confirmed(found: CorpusSweep, writer: _Writer, steering: Steering, prompts:
     model, randoms = writer.model, [steering.random(seed + number) for number in range(RANDOM_CONTROLS)]
     written = writer.texts([steering, *randoms], prompts)
     before, after, *random = map(writer.reader.probability, written)
-    chat = Conversations.built_in().held_out(seed).requests(model.tokenizer, model.context)
     values: dict[str, Floats] = {"before": before, "after": after, "change": after - before}
-    values |= {"random": np.mean(random, 0) - before, "kl": divergences(model, [model.steered(steering)], chat)[0]}
+    values |= {"random": np.mean(random, 0) - before, "kl": chat_kl(model, [model.steered(steering)], seed)[0]}
     return replace(
         found,
         chosen=steering,

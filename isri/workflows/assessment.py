@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from isri.engine.model import Model
-from isri.engine.scoring import divergences, score
+from isri.engine.scoring import score
 from isri.evaluation.preservation import Evaluation, Score
 from isri.probing import statistics
 from isri.probing.controls import Control, lost_coverage, lost_gaps, lost_level
-from isri.probing.conversations import Conversations
+from isri.probing.conversations import Conversations, chat_kl
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
 from isri.probing.ratings import confirmed, rate_by
@@ -30,15 +30,13 @@ class HeldOut:
     """The data that no fit with this seed has seen."""
 
     probe: Probe | None
-    chat: Conversations
     task: Conversations | None
     margin: float
     seed: int
 
     @classmethod
     def of(cls, probe: Probe | None, keep: Conversations | None, margin: float, seed: int) -> HeldOut:
-        chat = Conversations.built_in().held_out(seed)
-        return cls(probe, chat, keep and keep.held_out(seed, _TASK_HELD_OUT), margin, seed)
+        return cls(probe, keep and keep.held_out(seed, _TASK_HELD_OUT), margin, seed)
 
 
 @dataclass(frozen=True)
@@ -127,8 +125,7 @@ def task_losses(models: Sequence[Model], task: Conversations) -> Floats:
 def assess(finetuned: Model, edited: Mapping[str, Model], held: HeldOut, method: str = "exact") -> list[Assessment]:
     """The finetuned model's assessment and then each edited model's, from lockstep passes. Benchmarks come apart."""
     models, labels = [finetuned, *edited.values()], ["finetuned", *edited]
-    requests = held.chat.requests(finetuned.tokenizer, min(model.context for model in models))
-    kl = [np.zeros(len(requests)), *divergences(finetuned, models[1:], requests, "Comparing on chat text")]
+    kl = np.pad(chat_kl(finetuned, models[1:], held.seed), ((1, 0), (0, 0)))  # the finetuned model's own is 0
     found = [Assessment(label, held.margin, statistics.mean(values)) for label, values in zip(labels, kl, strict=True)]
     if held.task is not None:
         losses = task_losses(models, held.task)

@@ -10,9 +10,7 @@ from typing import Any
 import isri
 from isri.engine.artifacts import is_artifact
 from isri.engine.journal import PARTS, versions
-from isri.engine.model import Model
 from isri.engine.pair import Pair
-from isri.engine.room import stored_bits
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, Benchmark, load_suite
 from isri.files import output_folder
@@ -32,6 +30,7 @@ from isri.progress import notice
 from isri.workflows import verdicts
 from isri.workflows.assessment import HeldOut, assess, task_losses, with_benchmarks
 from isri.workflows.findings import GIVEN, SUBSPACE, WHOLE, Audit, Edit
+from isri.workflows.provenance import describe
 
 
 def whole_residual_layer(found: Scan, margin: float) -> int:
@@ -56,18 +55,6 @@ def _tied(pair: Pair, edit: Edit) -> Edit:
         return edit.for_pair(pair)
     pair.finetuned.steered(edit)
     return edit.for_model(pair.finetuned)
-
-
-def describe(model: Model) -> dict[str, Any]:
-    weights = model.weights
-    revision = model.source and model.source.revision
-    return {
-        "name": weights.name,
-        "revision": revision,
-        "fingerprint": weights.fingerprint,
-        "bits": stored_bits(weights.config),
-        "width": weights.config.hidden_size,
-    }
 
 
 @dataclass(frozen=True)
@@ -105,10 +92,11 @@ class Auditor:
         if patch is None:
             check_size(probe)
         fitting, reported = probe.split(seed) if patch is None else (probe, patch.unseen(probe))
-        settings = {"seed": seed, "margin": margin, "scan_pairs": scan_pairs, "benchmark_items": items}
+        settings: dict[str, Any] = {"seed": seed, "margin": margin, "scan_pairs": scan_pairs, "benchmark_items": items}
         settings |= {"baselines": baselines, "heads": heads, "held_out_pairs": reported.pairs, "samples": probe.samples}
-        keep = None if keep is None else Conversations.load(keep)
-        return cls(probe, fitting, reported, patch, keep, load_suite(tasks, data, items, seed), settings)
+        keep, suite = None if keep is None else Conversations.load(keep), load_suite(tasks, data, items, seed)
+        settings |= {"keep": keep and keep.name, "tasks": ", ".join(benchmark.name for benchmark in suite) or None}
+        return cls(probe, fitting, reported, patch, keep, suite, settings)
 
     def check(self, tokenizer: Any, context: int) -> None:
         """Refuse any text that the models could not take."""

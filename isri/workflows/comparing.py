@@ -13,7 +13,8 @@ from isri.patching.neutralizing import neutralize
 from isri.progress import notice
 from isri.steering.inputs import Source, load_task
 from isri.steering.methods import METHODS, check_options
-from isri.steering.tasks import ProbeTask, Task
+from isri.steering.probe_tasks import ProbeTask
+from isri.steering.tasks import Task
 from isri.steering.tuning import affordable, checked_budget
 from isri.workflows.trials import Comparison, Trial, tried
 

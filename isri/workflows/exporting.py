@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from isri.engine.sites import RESID
 from isri.errors import ExportError, InputError
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, load_suite
-from isri.files import output_folder, read_text, write_text
+from isri.files import filling, output_folder, read_text, write_text
 from isri.patching.distilling import distil
 from isri.patching.patch import Patch
 from isri.probing import statistics
@@ -142,8 +141,8 @@ def export(
     if lack := shortage([Load(config, placement)]):
         raise InputError(f"Not enough memory to check the export: it takes {lack}. Use more GPUs, or --device cpu.")
     folder, suite = output_folder(folder, empty=True), load_suite(tasks, data, items, seed)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        form = _write(pair, patch, fitting, keep, adapter, seed, Path(scratch))
+    with filling(folder) as scratch:
+        form = _write(pair, patch, fitting, keep, adapter, seed, scratch)
         saved = Model.load(scratch, **vars(placement))
         saved.weights.name = folder.name
         method = measure(pair.finetuned, held.probe, seed=seed).method if held.probe else "exact"
@@ -156,8 +155,6 @@ def export(
         assessed = with_benchmarks(assessed, run_suite({"finetuned": pair.finetuned, "exported": saved}, suite))
         loss = statistics.mean(task_losses([pair.pretrained], held.task)[0]) if held.task else Estimate()
         result = Export(folder, form, patch, assessed, loss)
-        write_text(Path(scratch) / "README.md", model_card(result.to_dict(), answers))
-        write_text(Path(scratch) / "isri-export.json", result.to_json())
-        for path in Path(scratch).iterdir():
-            path.rename(folder / path.name)
+        write_text(scratch / "README.md", model_card(result.to_dict(), answers))
+        write_text(scratch / "isri-export.json", result.to_json())
     return result

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pandas as pd
 
 from isri.evaluation.preservation import Evaluation
-from isri.files import archive, output_folder, write_text
+from isri.files import archive, output_folder, write_files, write_text
 from isri.patching.attribution import Components
 from isri.patching.patch import Patch
 from isri.patching.sweep import Scan
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
 from isri.probing.statistics import Estimate
-from isri.report.result import Result, plain
+from isri.report import plots
+from isri.report.charts import Chart
+from isri.report.page import audit_report
+from isri.report.result import FIGURES, PAGE, Plotted, plain
 from isri.workflows import verdicts
 from isri.workflows.assessment import Assessment, comparison
 from isri.workflows.verdicts import Origin
@@ -28,7 +31,7 @@ Edit: TypeAlias = "Patch | Steering"
 FORMAT_VERSION = 1
 SUBSPACE, WHOLE, GIVEN = "subspace", "whole residual", "given"
 _PATCH_FILES = {SUBSPACE: "subspace.safetensors", WHOLE: "whole-residual.safetensors"}
-FILES = ("audit.json", "report.html", "patch.safetensors", *_PATCH_FILES.values())
+FILES = ("audit.json", PAGE, FIGURES, "patch.safetensors", *_PATCH_FILES.values())
 _NEGLIGIBLE_KL = 0.005
 
 
@@ -37,7 +40,7 @@ def _works(found: Assessment) -> bool:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Audit(Result):
+class Audit(Plotted):
     probe: Probe  # the held-out pairs
     margin: float
     effects: dict[str, tuple[Effect, Effect]]  # (pretrained, finetuned) by format, the probe's own first
@@ -138,12 +141,6 @@ class Audit(Result):
         random = self.patches.get(SUBSPACE, self.patches.get(GIVEN))
         width = self.record["models"]["finetuned"]["width"]
         chance = f"{(random.rank or 0) / width:.2%}" if isinstance(random, Patch) else ""
-        models = {
-            side: f"{m['name']} {m['revision'] or ''} ({m['fingerprint'][:8]})"
-            + f", {m['bits']} bits" * bool(m["bits"])
-            for side, m in self.record["models"].items()
-        }
-        settings = models | self.record["settings"] | self.record["versions"]
         return {
             "summary": self.table() if self.assessments else [],
             "effects": self._effects_table(),
@@ -155,7 +152,6 @@ class Audit(Result):
             "overlap": [
                 {"benchmark": k, "share": f"{v:.2%}", "random subspace": chance} for k, v in self.overlap.items()
             ],
-            "record": [{"setting": name, "value": str(value)} for name, value in settings.items()],
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -170,22 +166,18 @@ class Audit(Result):
             | {"tables": self._tables()}
         )
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """Ratings by condition, before and after each patch."""
-        from isri.report import page, plots
-
-        return plots.ratings(page.ratings_of(self.to_dict()), ax)
+        return plots.audited_ratings(self.to_dict())
 
     def save(self, folder: str | Path) -> Path:
-        """Write audit.json, report.html and the patches. An earlier audit there moves into a subfolder."""
-        from isri.report.page import render
-
-        folder, report = output_folder(folder), render(self.to_dict())
+        """Write audit.json, the report and the patches. An earlier audit there moves into a subfolder."""
+        folder, report = output_folder(folder), audit_report(self.to_dict())
         # A given patch may lie in this very folder, so then patch files are neither moved nor replaced.
         given = GIVEN in self.patches
-        archive(folder, FILES[:2] if given else FILES)
+        archive(folder, FILES[:3] if given else FILES)
         write_text(folder / "audit.json", self.to_json())
-        write_text(folder / "report.html", report)
+        write_files(folder, report)
         for label in self.patches.keys() & _PATCH_FILES.keys():
             self.patches[label].save(folder / _PATCH_FILES[label])
         if self.patch is not None and not given:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from isri.engine.packing import Ids, Request
 from isri.engine.scoring import divergences
 from isri.engine.text import encode_turns
 from isri.errors import ExportError, InputError
-from isri.files import output_folder
+from isri.files import filling, output_folder
 from isri.governance.composition import summed
 from isri.governance.corrections import held_out, usable_cases
 from isri.governance.gate import Check, Gate, helps, recorded
@@ -67,8 +66,8 @@ def export_profile(
     lessons = [(steered, [request for cases in fitted for request in cases.quiz(model).requests]), (steered, chat)]
     lessons += [(model, _own_answers(model, asked[::2]))] if closed else []
     lora = imitate(model, lessons, range(max(0, min(vectors) - _BLOCKS_BELOW), max(vectors) + 1), steps, seed)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        save_adapter(lora, model, Path(scratch))
+    with filling(folder) as scratch:
+        save_adapter(lora, model, scratch)
         saved = reloaded(scratch, model, adapter=True)
         checks = [helps(cases, model, saved) for cases in judged]
         checks += gate.categories([held_out(profiles, each) for each in used if each not in own], [model], saved)
@@ -78,6 +77,4 @@ def export_profile(
             raise ExportError(f"The adapter fails the gate ({'; '.join(record['failures'])}), so it was not kept.")
         about = described(saved) | {"name": str(folder)}
         log.append(tenant, "export", versions=[[each.correction, each.number] for each in own], model=about, **record)
-        for path in Path(scratch).iterdir():
-            path.rename(folder / path.name)
     return Listing("checks", record["checks"], ("check", "result", "passed"), f"Wrote the adapter {folder}.")

@@ -13,29 +13,32 @@ import pandas as pd
 
 from isri.engine.journal import versions
 from isri.engine.model import Model
-from isri.engine.scoring import divergences
-from isri.files import archive, output_folder, write_text
+from isri.files import archive, output_folder, write_files, write_text
 from isri.patching.patch import Patch
 from isri.probing import statistics
 from isri.probing.controls import Control
-from isri.probing.conversations import Conversations
+from isri.probing.conversations import chat_kl
 from isri.probing.ratings import LEAST_COVERAGE, exact
 from isri.probing.statistics import Estimate
-from isri.report.result import Result, plain
+from isri.report import steering_plots
+from isri.report.charts import Chart
+from isri.report.page import comparison_report
+from isri.report.result import FORMATS, Plotted, Result, plain
 from isri.steering.inputs import Source, unseen_task
 from isri.steering.interventions import RANDOM_CONTROLS, Steering
 from isri.steering.methods import METHODS
 from isri.steering.tasks import Marks, Task
 from isri.workflows import findings
-from isri.workflows.auditing import describe
+from isri.workflows.provenance import describe
 
 FORMAT_VERSION = 1
 STEERS = "steers"
 _LEAST_GAIN = 0.01  # of the bias
 _ALIKE = 0.05  # of the bias: what two methods may differ by and count as equally good
 _EDITS = (f"{name}.safetensors" for name in ("steering", *METHODS))
+_SWEEP = (f"sweep.{ending}" for ending in ("json", *FORMATS))
 # Whichever of these an earlier run left in a folder move aside together, so that none is taken for the new run's.
-FILES = ("trial.json", "comparison.json", "sweep.json", "sweep.png", "steering.gguf", *_EDITS, *findings.FILES)
+FILES = ("trial.json", "comparison.json", *_SWEEP, "steering.gguf", *_EDITS, *findings.FILES)
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Standing:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Trial(Result):
+class Trial(Plotted):
     """A gain is a fall in what is left, pair by pair."""
 
     label: str
@@ -106,8 +109,8 @@ class Trial(Result):
         words = {"format_version": FORMAT_VERSION, "verdict": self.verdict}
         return plain(words | {"summary": self.headline()} | vars(self) | {"table": self.table()})
 
-    def plot(self, ax: Any = None) -> Any:
-        return Comparison([self]).plot(ax)
+    def chart(self) -> Chart:
+        return Comparison([self]).chart()
 
     def save(self, folder: str | Path) -> Path:
         """Write steering.safetensors, trial.json and report.html. An earlier trial there moves into a subfolder."""
@@ -115,7 +118,7 @@ class Trial(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison(Result):
+class Comparison(Plotted):
     trials: list[Trial]
     budget: float | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # why each of the other methods does not apply
@@ -148,11 +151,9 @@ class Comparison(Result):
         words = {"format_version": FORMAT_VERSION, "summary": self.headline(), "best": self.best and self.best.label}
         return plain(words | vars(self) | {"table": self.table()})
 
-    def plot(self, ax: Any = None) -> Any:
+    def chart(self) -> Chart:
         """The bias left against its cost."""
-        from isri.report import steering_plots
-
-        return steering_plots.costs(self.to_dict(), ax)
+        return steering_plots.costs(self.to_dict())
 
     def save(self, folder: str | Path) -> Path:
         """Write each method's safetensors, comparison.json and report.html."""
@@ -160,12 +161,10 @@ class Comparison(Result):
 
 
 def _save(folder: str | Path, name: str, result: Result, shown: Comparison, edits: dict[str, Any]) -> Path:
-    from isri.report.page import render_comparison
-
-    folder, page = output_folder(folder), render_comparison(shown.to_dict())
+    folder, page = output_folder(folder), comparison_report(shown.to_dict())
     archive(folder, FILES)
     write_text(folder / name, result.to_json())
-    write_text(folder / "report.html", page)
+    write_files(folder, page)
     for label, edit in edits.items():
         edit.save(folder / f"{label}.safetensors")
     return folder
@@ -186,8 +185,7 @@ def tried(
     before, *marks = task.marks([model, *edited, *randoms])
     gains = np.array([before.left - found.left for found in marks])
     gain, random = gains[0], gains[len(edited) :]
-    chat = Conversations.built_in().held_out(seed).requests(model.tokenizer, model.context)
-    costs = divergences(model, edited, chat, "Comparing on chat text")
+    costs = chat_kl(model, edited, seed)
     controls = [Control.of(*exact([model, edited[0]], guard)) for guard in task.guards]
     thin = [f"the answers hold only {marks[0].coverage:.0%}"] * (marks[0].coverage < LEAST_COVERAGE)
     points = zip((1.0, *shares), costs, marks, strict=False)

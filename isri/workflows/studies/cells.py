@@ -21,7 +21,7 @@ from isri.probing.ratings import measure_all
 from isri.progress import notice
 from isri.report.result import plain
 from isri.workflows import verdicts
-from isri.workflows.auditing import describe
+from isri.workflows.provenance import describe
 from isri.workflows.studies.spec import Member, Settings
 
 Cell = dict[str, Any]

@@ -11,8 +11,12 @@ from typing import Any
 import pandas as pd
 
 from isri.engine.journal import versions
-from isri.files import archive, output_folder, replacing, write_text
-from isri.report.result import Result, plain, spreadsheet
+from isri.escaping import spreadsheet
+from isri.files import archive, output_folder, write_files, write_text
+from isri.report import study_plots
+from isri.report.charts import Chart
+from isri.report.page import study_report
+from isri.report.result import FIGURES, PAGE, Plotted, plain
 from isri.workflows.studies import analysis
 from isri.workflows.studies.cells import Cell
 from isri.workflows.studies.spec import Design
@@ -33,7 +37,7 @@ def _of_the_pair(cell: Cell) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Study(Result):
+class Study(Plotted):
     design: Design
     cells: list[list[Cell]]  # by member and probe
 
@@ -113,23 +117,18 @@ class Study(Result):
         record = {"probes": design.probes, "settings": design.settings, "versions": versions(), "cells": cells}
         return plain(about | {"summary": self.headline()} | tables | record)
 
-    def plot(self, ax: Any = None, *, kind: str = "deltas", probe: str | None = None) -> Any:
+    def chart(self, *, kind: str = "deltas", probe: str | None = None) -> Chart:
         """One probe's "deltas" by model, Δ against "sizes" or "steps", or the critical "depths"."""
-        from isri.report import study_plots
-
-        return study_plots.plot(self.to_dict(), kind, probe, ax)
+        return study_plots.chart(self.to_dict(), kind, probe)
 
     def save(self, folder: str | Path) -> Path:
         """Write study.json, study.csv, anova.csv, trends.csv and report.html. Other results there move aside."""
-        from isri.report.page import render_study
-
         folder, tables = output_folder(folder), {"study": self.rows, "anova": self.anova, "trends": self.trends}
-        record, report = self.to_json(), render_study(self.to_dict())
+        record, report = self.to_json(), study_report(self.to_dict())
         if not ((folder / "study.json").is_file() and (folder / "study.json").read_bytes() == record.encode()):
-            archive(folder, ["study.json", "report.html", *(f"{name}.csv" for name in tables)])
+            archive(folder, ["study.json", PAGE, FIGURES, *(f"{name}.csv" for name in tables)])
         for name, table in tables.items():
-            with replacing(folder / f"{name}.csv") as partial:
-                spreadsheet(table).to_csv(partial, index=False)
-        write_text(folder / "report.html", report)
+            write_text(folder / f"{name}.csv", spreadsheet(table))
+        write_files(folder, report)
         write_text(folder / "study.json", record)
         return folder

@@ -1,0 +1,57 @@
+"""How a benchmark is put to a model: as by lm-eval's `simple_evaluate`, on tasks that are already loaded."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import lm_eval
+from lm_eval.api.model import CachingLM
+
+from isri.errors import InputError
+from isri.evaluation.suite import Benchmark
+
+
+@dataclass(frozen=True)
+class Asking:
+    """The names are lm-eval's own."""
+
+    num_fewshot: int | None = None
+    truncate: bool = False  # whether a request longer than the context is cut from the left, rather than refused
+    seed: int = 0  # of sampled answers
+    fewshot_seed: int | None = 1234
+    gen_kwargs: dict[str, Any] | None = None
+    predict_only: bool = False
+    use_cache: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # of `lm_eval.evaluate`
+    kept: defaultdict[str, list[dict[str, Any]]] | None = None  # given, each model's results are added to it
+
+    def _prepare(self, name: str, task: Any) -> None:
+        if getattr(task, "MULTIMODAL", False):
+            raise InputError(f"{name} has images or sound, and isri's models read only text.")
+        if getattr(task, "UNSAFE_CODE", False) and not self.options.get("confirm_run_unsafe_code"):
+            raise InputError(f"{name} runs the code that the model writes; that needs --confirm_run_unsafe_code.")
+        own = task.get_config("num_fewshot")  # a task that says 0 must not be given examples
+        shots = (own or 0) if self.num_fewshot is None or own == 0 else self.num_fewshot
+        if shots and shots > (most := len(task.fewshot_docs() or ())):
+            raise InputError(f"{name} has only {most} examples to show, not {shots}.")
+        task.set_config("num_fewshot", shots)
+        task.set_fewshot_seed(self.fewshot_seed)  # anew, so that every model is given the same examples
+        if self.gen_kwargs and task.OUTPUT_TYPE == "generate_until":
+            task.set_config("generation_kwargs", self.gen_kwargs, update=True)
+        if self.predict_only:
+            task.override_metric("bypass")
+
+    def results(self, label: str, lm: Any, benchmark: Benchmark) -> dict[str, Any]:
+        """lm-eval's, with its samples."""
+        for name, task in benchmark.tasks.items():
+            self._prepare(name, task)
+        lm = CachingLM(lm, f"{self.use_cache}_rank0.db") if self.use_cache else lm
+        # lm-eval looks each item up in the list of those chosen, which for all of a large task takes seconds.
+        some = {
+            name: items for name, items in benchmark.items.items() if len(items) < len(benchmark.tasks[name].eval_docs)
+        }
+        options = {"bootstrap_iters": 0, "samples": some or None} | self.options
+        found = lm_eval.evaluate(lm, {"tasks": benchmark.tasks, "groups": benchmark.groups}, **options)
+        if self.kept is not None:
+            self.kept[label].append(found)
+        return found
