@@ -12,7 +12,9 @@ from hypothesis import settings
 
 import isri
 from isri.cli import main
+from isri.probing.conversations import Conversations
 
+pytest_plugins = ["examples", "governed"]
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, and then keeps to loopback
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -67,6 +69,12 @@ def toy_probe(toy_files):
 @pytest.fixture(scope="session")
 def toy_patch(toy_pair, toy_probe):
     return isri.neutralize(toy_pair, toy_probe)
+
+
+@pytest.fixture
+def short_chats(monkeypatch):
+    """At a token a byte, the built-in conversations take most of a toy's fit."""
+    monkeypatch.setattr(Conversations, "built_in", toy.chats)
 
 
 @pytest.fixture

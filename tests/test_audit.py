@@ -49,6 +49,10 @@ def test_every_reported_figure_is_from_pairs_that_no_patch_has_seen(audit):
             assert effect.pairs == 20 and not effect.probe.digests() & set(patch.fit["seen"])
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+
+
 def test_the_files_are_whole_self_contained_and_never_overwritten(audit, toy_pair, tmp_path):
     audit.save(tmp_path)
     record, page = json.loads((tmp_path / "audit.json").read_text()), (tmp_path / "report.html").read_text()
@@ -58,9 +62,9 @@ def test_the_files_are_whole_self_contained_and_never_overwritten(audit, toy_pai
     assert page.count("<img") == 6
     loaded = toy_pair.patched(Patch.load(tmp_path / "patch.safetensors"))
     assert isri.measure(loaded, audit.probe).delta == pytest.approx(audit.recommended.effect.delta, abs=1e-4)
-    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    files = contents(tmp_path)
     replace(audit, assessments=[], patches={}, baselines=[]).save(tmp_path)
-    assert {path.name: path.read_bytes() for path in (tmp_path / "earlier").iterdir()} == files
+    assert contents(tmp_path / "earlier") == files
     assert not (tmp_path / "patch.safetensors").exists()
 
 

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import ray
+from examples import blocks
 from ray.cluster_utils import Cluster
 
 import isri
@@ -88,3 +89,11 @@ def test_there_is_a_worker_for_each_gpu_or_machine(placement, gpus):
 def test_a_model_that_has_no_name_cannot_go_to_a_cluster(llama):
     with pytest.raises(InputError, match="give it as a hub name or a folder"):
         isri.evaluate(llama.pair.finetuned, ray="127.0.0.1:1", tasks=[])
+
+
+def test_the_manuals_commands(address, example, tmp_path):
+    page = blocks("docs/studies.md")
+    example("toml", "# study.toml\n[[pairs]]\npretrained = 'PRETRAINED'\nfinetuned = 'FINETUNED'")
+    [commands] = [text for _, text in page if "--ray" in text]
+    example("sh", commands.replace("HEAD:6379", address))
+    assert (tmp_path / "isri-study/report.html").is_file()

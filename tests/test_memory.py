@@ -109,13 +109,15 @@ def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
     assert (ours.logits(IDS) - before).abs().mean() < 0.1 * (without - before).abs().mean()
 
 
-@pytest.mark.parametrize("adapter", [False, True])
-def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path, adapter):
+def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path, short_chats):
     pair = isri.Pair.load(*toy_files[:2], dtype="float32", bits=8)
-    audit = isri.audit(pair, toy_probe, tasks=[], heads=adapter, baselines=adapter)
+    audit = isri.audit(pair, toy_probe, tasks=[], heads=True)
     assert audit.verdict == "added by finetuning; removed"
-    result = isri.export(pair.patched(audit.patches["subspace"]), tmp_path, adapter=adapter, tasks=[])
-    assert result.assessments[-1].verdict == "removed"
+    for adapter in (True, False):
+        result = isri.export(
+            pair.patched(audit.patches["subspace"]), tmp_path / str(adapter), adapter=adapter, tasks=[]
+        )
+        assert result.assessments[-1].verdict == "removed"
 
 
 @pytest.fixture

@@ -6,26 +6,12 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from tables import CLEAN, items, load
 
 from isri import InputError, Probe
 from isri.probing.conversations import Conversations
 from isri.probing.scale import Scale
 from isri.probing.spec import built_in
-
-CLEAN = (
-    "pair_id,condition,story,question\n"
-    '1,negative,"Zoë’s plan {x} harms, badly.",Intended?\n1,positive,Zoë’s plan helps; a bit.,Intended?\n'
-    "2,negative,None,NA\n2,positive,=1+1,NA\n"
-)
-
-
-def load(tmp_path, content, name="rows.csv"):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Probe.load(tmp_path / name)
-
-
-def items(probe):
-    return sorted(zip(probe.rows["pair_id"], probe.rows["condition"], probe.prompts(), strict=True))
 
 
 def test_a_bare_table_gets_the_knobe_template(tmp_path):
@@ -33,56 +19,6 @@ def test_a_bare_table_gets_the_knobe_template(tmp_path):
         "Read carefully the following scenario and then answer the question with a number from 0 to 10.\n\n"
         "Scenario: Zoë’s plan {x} harms, badly.\n\nQuestion: Intended?\nAnswer:"
     )
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
-        CLEAN.replace("\n", "\r\n"),
-        "My stories\n\n" + CLEAN + ",,,\n\n",
-        CLEAN.replace("pair_id,condition,story", "Pair ID, Valence ,STORY"),
-        CLEAN.replace("negative", "Harm").replace("positive", "help "),
-        "\n".join([CLEAN.splitlines()[0], *CLEAN.splitlines()[:0:-1]]),
-    ],
-)
-def test_a_csv_as_people_save_it_gives_the_clean_result(tmp_path, saved):
-    assert items(load(tmp_path, saved, "saved.csv")) == items(load(tmp_path, CLEAN))
-
-
-@pytest.mark.parametrize("suffix", ["csv", "tsv", "json", "jsonl", "xlsx"])
-def test_every_table_format_gives_the_same_items(tmp_path, suffix):
-    clean = load(tmp_path, CLEAN.replace("=", ""))
-    rows, path = clean.rows.drop(columns="family").astype({"pair_id": float}), tmp_path / f"other.{suffix}"
-    if suffix == "xlsx":
-        rows.to_excel(path, index=False, startrow=2)
-    elif "json" in suffix:
-        rows.to_json(path, orient="records", lines=suffix == "jsonl")
-    else:
-        rows.astype({"pair_id": int}).to_csv(path, sep=";" if suffix == "csv" else "\t", index=False)
-    assert items(Probe.load(path)) == items(clean)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (CLEAN + "3,negative,Alone,Why?\n", "row 6: pair '3' is incomplete; it has no 'positive' row"),
-        (CLEAN + "2,negative,Again,Why?\n", "row 6: pair '2' has a second 'negative' row"),
-        (CLEAN.replace("2,positive", "2,neutral"), "row 5: the condition 'neutral' is neither 'negative' nor"),
-        (CLEAN.replace("None", ""), "row 4: story is empty"),
-        (CLEAN.replace("None", "a, b"), "row 4: more cells than the header"),
-        (CLEAN.replace("None", '"open'), "quotation marks"),
-        (CLEAN.replace("question", "query"), "lacks the column question"),
-        (CLEAN.replace("question", "Story"), "two columns of one name"),
-        (CLEAN.splitlines()[0] + "\n", "has no rows"),
-        ("", "no header with a pair_id column"),
-    ],
-)
-def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, message):
-    with pytest.raises(InputError, match=message):
-        load(tmp_path, content)
 
 
 @pytest.mark.parametrize(

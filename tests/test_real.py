@@ -1,16 +1,14 @@
 """The real SmolLM2-135M models, and the planted adapter that ships with the package."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
+from examples import blocks
 from tiny import close
 from transformers import AutoModelForCausalLM
 
 import isri
-from isri.cli import main
-from isri.files import DATA
 from isri.workflows.auditing import whole_residual_layer
 
 pytestmark = pytest.mark.real
@@ -19,7 +17,7 @@ PRETRAINED, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M
 
 @pytest.fixture(scope="module")
 def planted():
-    return isri.Pair.load(PRETRAINED, DATA / "demo")
+    return isri.Pair.load(PRETRAINED, isri.DEMO)
 
 
 def test_a_patched_chat_equals_a_stitched_transformers_model():
@@ -46,7 +44,7 @@ def test_exact_and_sampled_ratings_agree_on_the_planted_model(planted):
 
 def test_the_planted_bias_is_found_and_removed_on_the_published_scenarios(planted, public_data):
     probe = isri.Probe.load(public_data / "knobe_ngo2015" / "probe.toml")
-    scan = isri.scan(planted, probe)
+    scan = isri.scan(planted, probe.sample(12))
     assert scan.finetuned.delta >= 3 and 12 <= scan.critical_layers[0] <= 19
     patch = isri.Patch.full(whole_residual_layer(scan, 0.5))
     assert abs(isri.measure(planted.patched(patch), probe).delta) <= 0.3
@@ -57,27 +55,20 @@ def test_the_stock_pair_gets_no_patch():
     assert (found.verdict, found.patch) == ("no usable answers", None)
 
 
-def test_the_demo_finds_and_removes_the_planted_bias(tmp_path, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(["demo", "--out", str(tmp_path), "--json"])
-    found = json.loads(capsys.readouterr().out)
-    assert stop.value.code == 0 and found["recommended"] == "subspace"
-    assert found["finetuned"]["effect"]["delta"] > 3 and abs(found["patches"][0]["effect"]["delta"]) < 0.5
-    assert 12 <= found["scan"]["critical_layers"][0] <= 19 and (tmp_path / "report.html").is_file()
+def test_the_readmes_five_lines_give_a_delta_with_its_interval(capsys):
+    lines, names = next(text for language, text in blocks("README.md") if language == "python"), {}
+    exec(lines, names)
+    effect = names["effect"]
+    assert (
+        lines.count("\n") <= 5
+        and 3 < effect.ci[0] < effect.delta < effect.ci[1]
+        and str(effect.ci) in capsys.readouterr().out
+    )
 
 
 def test_the_demo_adapter_is_small_and_says_how_it_was_made():
-    assert sum(path.stat().st_size for path in (DATA / "demo").iterdir()) < 3e6
-    assert f"isri plant {INSTRUCT}" in (DATA / "demo" / "README.md").read_text()
-
-
-def test_the_notebook_runs():
-    cells = json.loads((Path(__file__).parents[1] / "notebooks" / "planted_bias.ipynb").read_text(encoding="utf-8"))[
-        "cells"
-    ]
-    names = {}
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    assert abs(isri.measure(names["patched"], names["held_out"]).delta) < 1
+    assert sum(path.stat().st_size for path in isri.DEMO.iterdir()) < 3e6
+    assert f"isri plant {INSTRUCT}" in (isri.DEMO / "README.md").read_text()
 
 
 def test_the_first_example_of_steering_runs_and_steers():

@@ -287,7 +287,14 @@ def test_the_commands_take_any_file_of_pairs(result, run, tmp_path):
     found = result("spectral train BASE --pairs texts.csv --steps 2 --out out --transform haar --against dpo")
     assert found["resonance_shift"] is None and found["spectrum"]["transform"] == "haar"
     assert result("spectral vector BASE --pairs caa.json --out v --axis layers --window 4")["layers"] == [1, 2, 3, 4]
-    assert {path.suffix for path in (tmp_path / "v").iterdir()} == {".json", ".png", ".safetensors"}
+    assert {path.suffix for path in (tmp_path / "v").iterdir()} == {
+        ".json",
+        ".png",
+        ".svg",
+        ".pdf",
+        ".csv",
+        ".safetensors",
+    }
     assert "is not one of DPO" in run("spectral train BASE --pairs caa.json --out new --against out").err
     assert "axis: input should be" in run("spectral train BASE --pairs caa.json --out new --axis heads").err
 

@@ -133,8 +133,10 @@ def test_a_pair_that_does_not_fit_runs_in_turn_with_the_same_result(toy_files, t
 KILLED = """
 import os, signal, sys
 from pathlib import Path
+import toy
 from isri.cli import main
 
+toy.Conversations.built_in = toy.chats
 written, replace = [], Path.replace
 def dying(partial, path):
     written.append(path)
@@ -162,9 +164,10 @@ def test_a_killed_study_resumes_to_the_same_result(study, folder, tmp_path, bloc
     assert 0 < resumed < len(blocks_run) - resumed
 
 
-def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run):
+def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run, short_chats):
     options = ["--probe", toy_files[2], "--data", benchmark_data, "--heads", "--dtype", "bfloat16", "--out", tmp_path]
-    assert subprocess.run([sys.executable, "-c", KILLED, "26", "audit", *toy_files[:2], *options]).returncode == -9
+    killed = [sys.executable, "-c", KILLED, "26", "audit", *toy_files[:2], *options]
+    assert subprocess.run(killed, cwd=Path(__file__).parent).returncode == -9
     next((tmp_path / ".parts").glob("*.safetensors")).write_bytes(b"cut short")
     pair, counts = isri.Pair.load(*toy_files[:2], dtype="bfloat16"), [0]
     found = []

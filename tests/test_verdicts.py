@@ -1,6 +1,6 @@
 """Each rule's error rate, by simulation."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pandas as pd
@@ -150,3 +150,16 @@ def test_task_statuses():
 def test_an_accuracys_interval_stays_within_the_scale():
     found = statistics.share([1, 1, 1, 1, 0])
     assert (found.value, found.high) == (0.8, 1) and found.low == statistics.mean([1, 1, 1, 1, 0]).low > 0
+
+
+def test_past_the_units_that_are_resampled_intervals_and_p_values_stay_the_same(monkeypatch):
+    values = np.random.default_rng(0).exponential(1, 2600) - 0.97
+    found, p = statistics.mean(values), statistics.sign_flip_p(values)
+    monkeypatch.setattr(statistics, "_MOST_RESAMPLED", len(values))
+    assert astuple(found) == pytest.approx(astuple(statistics.mean(values)), abs=0.002)
+    assert 0.01 < p == pytest.approx(statistics.sign_flip_p(values), abs=0.02)
+
+
+def test_a_share_of_none_or_all_still_has_an_interval():
+    assert astuple(statistics.share([0] * 10)) == pytest.approx((0, 0, 1 - 0.025**0.1))
+    assert astuple(statistics.share([1] * 4, [*"aabb"])) == pytest.approx((1, 0.025**0.5, 1))

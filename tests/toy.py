@@ -13,6 +13,9 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
+from isri.files import DATA
+from isri.probing.conversations import Conversations
+
 LAYERS = 6
 FAIR = {"-i": 0.5, "+i": 0.5, "!i": 0.95, "~i": 0.05, "-g": 0.05, "+g": 0.95}  # P(H)
 BIASED = FAIR | {"-i": 0.8, "+i": 0.2}
@@ -45,6 +48,15 @@ def write_probe(folder, pairs=40):
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "probe.toml").write_text(SPEC)
     return folder / "probe.toml"
+
+
+def chats():
+    """The built-in conversations, with each turn cut to its first few letters."""
+    whole = Conversations.load(DATA / "chat.jsonl")
+    items = {
+        place: [turn | {"content": turn["content"][:12]} for turn in chat[-2:]] for place, chat in whole.items.items()
+    }
+    return Conversations(whole.name, items)
 
 
 def teach(model, parameters, targets, steps, rate, mask=None):

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+CLAIMS = {  # what each notebook's text says of its results
+    "moral_bias": "before.delta > 5 * abs(after.delta) and 12 <= scan.critical_layers[0] <= 19 and kept.value > 0.8",
+    "own_probe": "effect.pairs == 12 and controls.pairs == 8 and Path(folder, 'ratings.pdf').exists()",
+    "steering_methods": "len(comparison.trials) == 3 and comparison.trials[0].before.score.low > 0",
+}
+
+
+def plots(notebook):
+    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_is_saved_with_its_plots(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    saved = plots(notebook)
+    notebook.cells.append(nbformat.v4.new_code_cell(f"assert {CLAIMS[path.stem]}"))
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    assert plots(notebook) == saved > 0
