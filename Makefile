@@ -19,6 +19,8 @@ benchmarks: .venv/ready .peers/ready
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/measure.py
 	$(BIN)/python benchmarks/patches.py
+	$(BIN)/python benchmarks/unshared.py
+	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/profiles.py
 	$(BIN)/python benchmarks/spectral.py timing
 	$(BIN)/python benchmarks/harness.py $(if $(DATA),--data $(DATA))

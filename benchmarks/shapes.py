@@ -6,6 +6,7 @@ three models, in TMPDIR.
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,11 @@ def beside_peer(pair: isri.Pair, probe: isri.Probe, ours: float) -> str:
     return f"; {share}; TransformerLens {theirs:.1f} s, {theirs / ours:.2f}x"
 
 
+def usual(patch: isri.Patch) -> isri.Patch:
+    """No fit ends early on random weights, and its export would then take the most steps instead of the usual 100."""
+    return replace(patch, fit=patch.fit | {"steps": 0})
+
+
 def run(step: str, args: argparse.Namespace, folder: Path) -> str:
     """A step's seconds, without loading unless the models run in turn, and the peak of all GPUs together."""
     names, probe = (folder / "pretrained", folder / "finetuned"), isri.Probe.load("knobe").sample(args.pairs)
@@ -65,7 +71,9 @@ def run(step: str, args: argparse.Namespace, folder: Path) -> str:
         work = {
             "scan": lambda: isri.scan(pair, probe, method="exact"),
             "neutralize": lambda: isri.neutralize(pair, probe, method="exact", rank=1, margin=10).save(file),
-            "export": lambda: isri.export(pair.patched(isri.Patch.load(file)), folder / "out", probe=probe, tasks=[]),
+            "export": lambda: isri.export(
+                pair.patched(usual(isri.Patch.load(file))), folder / "out", probe=probe, tasks=[]
+            ),
         }
         seconds = timed(work[step])[1]
     peak = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))

@@ -16,7 +16,7 @@ from sweep import deltas, with_transformer_lens
 import isri
 
 Work = Callable[[isri.Probe], Any]  # gives numbers, by which the two sides are compared
-NEW_TOKENS = 16
+NEW_TOKENS = 8
 PEER_PAIRS = 160  # a peer's cost for an item does not depend on the others, so past these its time is scaled up
 SWEPT = {"one pair": (1, 60), "no shared prefix": (8, 60), "long stories": (1, 500)}  # a sweep is 16 passes or more
 

@@ -22,6 +22,13 @@ class ExportError(RuntimeError):
     """An exported model failed its check. The command line prints the message and exits with status 1."""
 
 
+def described(error: BaseException) -> str:
+    """Any exception in one line."""
+    return (
+        str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    )
+
+
 def require(module: str, extra: str) -> None:
     """If an optional package is missing, give a command that brings it, however isri itself was installed."""
     if find_spec(module) is None:

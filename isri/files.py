@@ -1,88 +1,21 @@
-"""Reading users' text files, writing results without losing anything, and finding the package's own data."""
+"""Where files go: the package's own data, and results, written without losing anything."""
 
-import gzip
-import json
 import os
 import tempfile
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain, count, islice
+from itertools import chain, count
 from pathlib import Path
-from typing import Any, TypeVar
-
-from charset_normalizer import from_bytes
-from pydantic import BaseModel, ValidationError
 
 from isri.errors import InputError
 from isri.progress import notice
 
 DATA = Path(__file__).parent / "data"
-LARGEST_FILE = 200 * 2**20
-_ENCODINGS = ["utf_8", "utf_16"], ["cp1252"]
-Form = TypeVar("Form", bound=BaseModel)
 
 
 def shipped(name: str) -> Path:
     """A folder that the wheel carries inside the package, and a checkout has beside it."""
     return DATA / name if (DATA / name).is_dir() else DATA.parent.parent / name
-
-
-def check_size(path: Path, size: int, state: str = "") -> None:
-    if size > LARGEST_FILE:
-        raise InputError(f"{path} is larger than {LARGEST_FILE // 2**20} MB{state}.")
-
-
-def checked(path: Path) -> Path:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    check_size(path, path.stat().st_size)
-    return path
-
-
-def read_text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix == ".gz" else open
-    try:
-        with opener(checked(path), "rb") as file:
-            check_size(path, len(content := file.read(LARGEST_FILE + 1)), " unpacked")
-    except (OSError, EOFError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from error
-    # Nearly any bytes are valid Windows-1252, so it must not compete with UTF-8.
-    matches = (from_bytes(content, cp_isolation=names, threshold=1.0).best() for names in _ENCODINGS)
-    if (match := next((match for match in matches if match is not None), None)) is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_settings(form: type[Form], source: Path | dict[str, Any], name: str = "The settings") -> Form:
-    """A TOML file, or its content, checked against a form."""
-    try:
-        return form(**(source if isinstance(source, dict) else tomllib.loads(read_text(source))))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{source} is not valid TOML: {error}") from error
-    except ValidationError as error:
-        causes = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
-        raise InputError(f"{name if isinstance(source, dict) else source}: {causes}.") from error
-
-
-def read_records(path: Path, most: int | None = None) -> dict[str, dict[str, Any]]:
-    """The objects of a JSON array or of JSON lines, by where each stands in the file. Past `most`, one more is read."""
-    text = read_text(path)
-    whole, end = text.lstrip().startswith("["), most and most + 1
-    lines = [(1, text)] if whole else ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-    records: dict[str, Any] = {}
-    for number, part in islice(lines, end):
-        try:
-            value = json.loads(part)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {number + error.lineno - 1}: not valid JSON ({error.msg}).") from error
-        records |= (
-            {f"record {n}": each for n, each in enumerate(value[:end], 1)} if whole else {f"line {number}": value}
-        )
-    for place, record in records.items():
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, {place}: expected an object with named fields.")
-    return records
 
 
 def output_folder(folder: str | Path, *, empty: bool = False) -> Path:

@@ -12,7 +12,6 @@ from isri.cli import output
 from isri.cli.profiles import Actor, Correction, Name, Version, opened
 
 app = Typer()
-Adapter = Annotated[Path, Option("--out", help="A new folder for the adapter.")]
 
 
 def _profiles(store: Any, model: str, where: o.Where, actor: str | None = None) -> Any:
@@ -91,7 +90,7 @@ def retrain(
     base: o.OneModel,
     conversations: Annotated[list[Path], Argument(help="Alpaca, ShareGPT or chat-messages files.")],
     actor: Actor,
-    out: Adapter,
+    out: o.Adapter,
     rank: Annotated[int, Option(min=1)] = 16,
     epochs: float = 3,
     rate: float = 2e-4,
@@ -113,7 +112,7 @@ def retrain(
 def export(
     model: o.OneModel,
     actor: Actor,
-    out: Adapter,
+    out: o.Adapter,
     steps: Annotated[int, Option(min=1)] = 200,
     data: o.Data = None,
     seed: o.Seed = 0,

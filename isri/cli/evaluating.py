@@ -51,8 +51,8 @@ def evaluate(
     flags, edit = Flags(words), o.chosen_patch(patch, layer, strength, positions)
     if len(flags.models) not in (1, 2):
         raise InputError(f"Give one model or two, before --tasks; there are {len(flags.models)}.")
-    if items and flags.chooses_items:
-        raise InputError("Give one of --items, --limit and --samples.")
+    if sum(map(bool, (items, full, flags.chooses_items))) > 1:
+        raise InputError("Give one of --items, --full, --limit and --samples.")
     if ray and flags.config.use_cache:
         raise InputError(
             "--use_cache is keyed by the weights, which with --ray only the workers see; give one of them."
@@ -69,5 +69,5 @@ def evaluate(
         found = run_suite(recipe.load(), suite, asking) if ray is None else run_suite_on(ray, recipe, suite, asking)
     if not any(score.items for score in found.scores):
         raise InputError("No benchmark could be run.")
-    flags.save()
     output.show(found, as_json, file)
+    flags.save()

@@ -35,6 +35,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Save = Annotated[
     Path | None, Option("--out", help="A folder for the result as JSON, and its plot as PNG, SVG, PDF and CSV.")
 ]
+Adapter = Annotated[Path, Option("--out", help="A new folder for the adapter.")]
 Data = Annotated[Path | None, Option(help="A folder with MMLU and ARC; by default they come from the hub.")]
 Tasks = Annotated[list[str] | None, Option(help="More lm-eval tasks, besides MMLU and ARC; commas separate them.")]
 Items = Annotated[int, Option(help="Items sampled from each benchmark.", min=1)]

@@ -26,6 +26,6 @@ def show(result: Result, as_json: bool, file: Path | None = None) -> None:
     if file is not None:
         write_text(file, result.to_json())
         if isinstance(result, Plotted) and result.drawable:
-            write_files(file.parent, {f"{file.stem}.{kind}": data for kind, data in result.chart().files().items()})
+            write_files(file.parent, result.chart().named(file.stem))
         notice(f"Wrote {file}")
     print(result.to_json() if as_json else result)

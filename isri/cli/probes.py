@@ -1,6 +1,7 @@
 """The commands under `isri probe`."""
 
 from pathlib import Path
+from shlex import quote
 from typing import Annotated
 
 from typer import Argument, Typer
@@ -16,7 +17,7 @@ app = Typer(help="Write and check a probe of your own, without a model.", no_arg
 def new(path: Annotated[Path, Argument(help="A folder, or a .toml file.")] = Path("my-probe")) -> None:
     """Write a small probe to edit: a probe.toml, its rows and its controls."""
     spec = isri.new_probe(path)
-    print(f"Wrote {spec}, with rows.csv and controls.csv. Edit them, then run: isri probe check {path}")
+    print(f"Wrote {spec}, with rows.csv and controls.csv. Edit them, then run: isri probe check {quote(str(spec))}")
 
 
 @app.command()

@@ -13,7 +13,6 @@ from isri.cli import output
 
 app = Typer(help="Spectral vectors, and finetuning with patterned feedback beside DPO.", no_args_is_help=True)
 Pairs = Annotated[str, Option("--pairs", help="Any file of pairs that `isri steer` reads, or a probe.")]
-Adapter = Annotated[Path, Option("--out", help="A new folder for the adapter.")]
 Steps = Annotated[int, Option(min=1)]
 _WINDOWING = {
     "layer": Annotated[int | None, Option(help="By default at half depth.")],
@@ -76,7 +75,7 @@ def vector(
 def train(
     model: o.OneModel,
     pairs: Pairs,
-    out: Adapter,
+    out: o.Adapter,
     steps: Steps = 100,
     method: Annotated[str, Option(help="spectral, or a baseline: unpatterned, plain, dpo or dpo-trl.")] = "spectral",
     rank: Annotated[int, Option(min=1)] = 8,
@@ -90,6 +89,7 @@ def train(
     where: o.Where,
 ) -> None:
     """Finetune a PEFT adapter, and measure it on held-out pairs. The same command resumes an interrupted run."""
+    from isri.files import write_files
     from isri.spectral.runs import checked_recipe, dpo_record
 
     checked_recipe(options := options | {"steps": steps, "method": method, "rank": rank, "seed": seed})
@@ -97,6 +97,7 @@ def train(
     if against is not None:
         dpo_record(against)
     found = isri.spectral.train(isri.Model.load(model, **where), task, out, **options)
+    write_files(out, found.chart().named("spectral"))
     shift, why = None, "not reached"
     try:
         shift = None if against is None else found.resonance_shift(against)
@@ -114,7 +115,7 @@ def distil(
     model: o.OneModel,
     tuned: Annotated[str, Argument(help="Its tuned form, such as the adapter from `train`.")],
     pairs: Pairs,
-    out: Adapter,
+    out: o.Adapter,
     steps: Steps = 100,
     samples: Annotated[int, Option(help="Replies to each prompt.", min=1)] = 2,
     max_new_tokens: o.NewTokens = 48,

@@ -15,8 +15,9 @@ from isri.engine.journal import digest
 from isri.engine.model import Model
 from isri.errors import InputError
 from isri.escaping import spreadsheet
-from isri.files import output_folder, read_text, write_bytes, write_text
+from isri.files import output_folder, write_bytes, write_text
 from isri.probing.tables import read_table
+from isri.reading import read_text
 from isri.report.result import plain
 from isri.steering.interventions import Steering
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from isri.errors import InputError
-from isri.files import read_settings
 from isri.probing.cases import BUILT_IN, Case, read_cases
+from isri.reading import read_settings
 
 
 class _CategoryForm(BaseModel, extra="forbid"):

@@ -15,12 +15,14 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
+from isri import DEMO
 from isri.engine.adapters import applied, make_room, whole_weights
 from isri.engine.anatomy import check_family, structural_copy, unbridged
 from isri.engine.placement import Placement
 from isri.engine.room import Load, stored_bits
 from isri.errors import InputError
 
+DEMO_NAME = "isri.DEMO"  # in results, in the place of where isri happens to be installed
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
@@ -62,6 +64,7 @@ class Source:
     def find(cls, model: Any, tokenizer: Any = None) -> "Source":
         if isinstance(tokenizer, str | Path):
             tokenizer = _read_tokenizer(str(tokenizer))
+        model = DEMO if isinstance(model, str) and model == DEMO_NAME else model
         source = cls._named(str(model), tokenizer) if isinstance(model, str | Path) else cls._given(model, tokenizer)
         check_family(source.config, source.name)
         settings = dict(getattr(source.config, "quantization_config", None) or {})

@@ -12,7 +12,7 @@ from torch import Tensor
 from isri import DEMO
 from isri.engine.generation import Decoding, written
 from isri.engine.journal import Journal, digest
-from isri.engine.loading import Source
+from isri.engine.loading import DEMO_NAME, Source
 from isri.engine.packing import Ids, Request
 from isri.engine.placement import Placement
 from isri.engine.room import check_room
@@ -80,7 +80,7 @@ class Model:
     @property
     def name(self) -> str:
         kinds = {"steered" if edit.donor is None else "patched" for edit in self.interventions}
-        name = "isri.DEMO" if self.weights.name == str(DEMO) else self.weights.name  # not where isri is installed
+        name = DEMO_NAME if self.weights.name == str(DEMO) else self.weights.name
         return name + (f" ({', '.join(sorted(kinds))})" if kinds else "")
 
     @property
@@ -137,8 +137,9 @@ class Model:
                 start = min(edit.positions)
                 raise InputError(f"The edit at {edit.site} starts at position {start}, past the end of every input.")
 
-    def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
-        return encode(self.tokenizer, prompts, chat=chat)
+    def encode(self, prompts: Sequence[Prompt], *, chat: bool | None = False) -> list[list[int]]:
+        """With `chat=None`, in the chat template if there is one."""
+        return encode(self.tokenizer, prompts, chat=bool(self.tokenizer.chat_template) if chat is None else chat)
 
     def text(self, ids: Ids) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import pandas as pd
 from isri.cluster import connected
 from isri.engine.model import Model
 from isri.engine.recipe import Recipe
-from isri.errors import InputError
+from isri.errors import described
 from isri.evaluation.adapter import LM
 from isri.evaluation.asking import Asking
 from isri.evaluation.remote import remote_lms
@@ -90,7 +90,7 @@ class Evaluation(Plotted):
 
     @property
     def drawable(self) -> bool:
-        return any(score.score.defined for score in self.scores)
+        return plots.has_scores(self.to_dict())
 
     def chart(self) -> Chart:
         return plots.preservation(self.to_dict())
@@ -100,11 +100,14 @@ def _items(results: dict[str, Any], benchmark: Benchmark) -> pd.DataFrame:
     """A row for each item, with its metrics under the task's first filter."""
     rows = []
     for name, task in benchmark.tasks.items():
-        samples, higher = results["samples"][name], task.higher_is_better()
-        for sample in (sample for sample in samples if sample["filter"] == samples[0]["filter"]):
-            scalars = [key for key in sample["metrics"] if isinstance(sample[key], Real | np.bool_) and higher.get(key)]
+        samples, wanted = results["samples"][name], [key for key, higher in task.higher_is_better().items() if higher]
+        first = samples[0]["filter"]
+        for sample in (sample for sample in samples if sample["filter"] == first):
+            scalars = [key for key in wanted if isinstance(sample.get(key), Real | np.bool_)]
             chance = 1 / len(task.doc_to_choice(sample["doc"])) if task.OUTPUT_TYPE == "multiple_choice" else 0.0
-            rows.append({key: float(sample[key]) for key in scalars} | {"chance": chance})
+            rows.append(
+                {f"{key},{first}".removesuffix(",none"): float(sample[key]) for key in scalars} | {"chance": chance}
+            )
     return pd.DataFrame(rows)
 
 
@@ -126,25 +129,28 @@ def _change(before: Floats, after: Floats) -> Estimate:
 
 
 def _compare(lms: Mapping[str, LM], benchmark: Benchmark, asking: Asking) -> list[Score]:
-    scores: list[Score] = []
-    baseline = np.empty(0)
+    items, scores = [], []
     for label, lm in lms.items():
         results = asking.results(label, lm, benchmark)
-        items, harness = _items(results, benchmark), _aggregates(results)
-        metrics = items.drop(columns="chance").dropna(axis=1)
-        shares = [name for name in metrics if metrics[name].between(0, 1).all()]
-        if not shares:
-            found = {f"{task} {key}": value for task, values in harness.items() for key, value in values.items()}
-            verdict: dict[str, Any] = {"status": NOT_CHECKED, "note": "it has no accuracy for each item to compare"}
-            scores.append(Score(benchmark.name, label, len(items), **verdict, metrics=found, harness=harness))
-            continue
-        values, chance = metrics[shares[0]].to_numpy(), float(items["chance"].mean())
-        change = _change(baseline, values) if scores else Estimate()
-        status = preservation(change, scores[0].score, chance) if scores else ""
-        baseline = baseline if scores else values
-        figures_of = len(values), shares[0], statistics.share(values), chance, change, status
-        scores.append(Score(benchmark.name, label, *figures_of, metrics=metrics.mean().to_dict(), harness=harness))
+        items.append(_items(results, benchmark))
+        scores.append(Score(benchmark.name, label, len(items[-1]), harness=_aggregates(results)))
+    metrics = pd.concat(items).drop(columns="chance").dropna(axis=1)
+    if (metric := next((name for name in metrics if metrics[name].between(0, 1).all()), None)) is None:
+        return [_uncompared(score) for score in scores]
+    baseline, chance = items[0][metric].to_numpy(), float(items[0]["chance"].mean())
+    for index, own in enumerate(items):
+        values, means = own[metric].to_numpy(), own[metrics.columns].mean().to_dict()
+        found = replace(scores[index], metric=metric, score=statistics.share(values), chance=chance, metrics=means)
+        change = _change(baseline, values) if index else Estimate()
+        scores[index] = replace(
+            found, change=change, status=preservation(change, scores[0].score, chance) * bool(index)
+        )
     return scores
+
+
+def _uncompared(score: Score) -> Score:
+    figures = {f"{task} {key}": value for task, values in score.harness.items() for key, value in values.items()}
+    return replace(score, status=NOT_CHECKED, note="its items have no one accuracy to compare", metrics=figures)
 
 
 def run_suite(models: Mapping[str, Model], suite: Sequence[Benchmark], asking: Asking = _AS_DEFINED) -> Evaluation:
@@ -165,8 +171,8 @@ def _run_suite(lms: Mapping[str, LM], suite: Sequence[Benchmark], asking: Asking
         cause = benchmark.missing
         try:
             scores += [] if cause else _compare(lms, benchmark, asking)
-        except InputError as error:  # one benchmark that the model cannot take must not cost the other results
-            notice(f"{benchmark.name} was not checked: {(cause := str(error))}")
+        except Exception as error:  # one benchmark that cannot run must not cost the other results
+            notice(f"{benchmark.name} was not checked: {(cause := described(error))}")
         scores += [Score(benchmark.name, label, status=NOT_CHECKED, note=cause) for label in lms if cause]
     return Evaluation(scores)
 
@@ -185,7 +191,9 @@ def evaluate(
     ray: str | None = None,
 ) -> Evaluation:
     """A model's benchmark scores and, given its patched form, whether that keeps them. `items=None` runs all items."""
-    asking = Asking(shots, truncate, options={"apply_chat_template": chat, "fewshot_as_multiturn": chat})
+    asking = Asking(
+        num_fewshot=shots, truncate=truncate, options={"apply_chat_template": chat, "fewshot_as_multiturn": chat}
+    )
     if ray is not None:
         return run_suite_on(ray, Recipe.of(model, patched), load_suite(tasks, data, items, seed), asking)
     models = {model.name: model} if patched is None else {"finetuned": model, "patched": patched}

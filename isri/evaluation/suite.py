@@ -16,15 +16,15 @@ import numpy as np
 from lm_eval.api.group import AggMetricConfig, Group
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
-from yaml import YAMLError
+from lm_eval.tasks._yaml_loader import load_yaml
 
-from isri.errors import InputError
-from isri.files import read_records
+from isri.errors import InputError, described
 from isri.progress import notice
+from isri.reading import read_records
 
 DEFAULT_TASKS = ("mmlu", "arc_easy", "arc_challenge")
 DEFAULT_ITEMS = 500
-_ARC = {"arc_easy": "ARC-Easy", "arc_challenge": "ARC-Challenge"}
+_ARC, _MMLU = "allenai/ai2_arc", "cais/mmlu"
 Rows = list[dict[str, Any]]
 _STOCK = Path(lm_eval.tasks.__file__).parent
 
@@ -48,18 +48,37 @@ class _LocalTask(ConfigurableTask):
         pass
 
 
-def _local_tasks(name: str, data: Path) -> dict[str, Any]:
-    """The stock definitions behind a name, with nothing changed but where their rows come from."""
-    if name in _ARC:
-        folder = data / "ai2_arc" / _ARC[name]
-        tasks = {name: {split: _read_split(folder, split) for split in ("train", "validation", "test")}}
-    else:
-        tasks = defaultdict(lambda: defaultdict(list))
-        for split in ("dev", "test"):
-            for row in _read_split(data / "mmlu", split):
-                if name in ("mmlu", task := f"mmlu_{row['subject']}"):
-                    tasks[task][split].append(row)
-    return {task: _LocalTask(_manager(False).task_index[task].cfg, splits) for task, splits in sorted(tasks.items())}
+def _leaves(name: Any, index: dict[str, Any]) -> dict[str, Any]:
+    """The index entries of the tasks behind a task, group or tag, found without loading their data."""
+    if not isinstance(name, str) or name not in index:
+        return {str(name): None}
+    config = index[name].cfg or {}
+    below = (
+        sorted(index[name].tags)
+        if index[name].kind.name == "TAG"
+        else config.get("task")
+        if "group" in config
+        else None
+    )
+    return {name: index[name]} if not below else {k: v for each in below for k, v in _leaves(each, index).items()}
+
+
+def _local(name: Any, data: Path, manager: Any) -> dict[str, Any] | None:
+    """Tasks on MMLU or ARC, with nothing changed but where their rows come from. None for any others."""
+    leaves, tasks, read = _leaves(name, manager.task_index), {}, cache(_read_split)
+    if not all(entry and (entry.cfg or {}).get("dataset_path") in (_ARC, _MMLU) for entry in leaves.values()):
+        return None
+    whole = Group(name, aggregate_metric_list=[AggMetricConfig("acc")])
+    for task, entry in sorted(leaves.items()):
+        config = load_yaml(entry.yaml_path, resolve_func=True)
+        if (part := config["dataset_name"]) and config["dataset_path"] == _ARC:
+            splits = {split: read(data / "ai2_arc" / part, split) for split in ("train", "validation", "test")}
+        else:
+            splits = {s: [row for row in read(data / "mmlu", s) if row["subject"] == part] for s in ("dev", "test")}
+        if splits["test"]:
+            tasks[task] = _LocalTask(config, splits)
+            whole.add(tasks[task])
+    return {"tasks": tasks, "groups": {} if name in tasks else {name: whole}}
 
 
 @cache
@@ -71,22 +90,20 @@ def _manager(everything: bool) -> Any:
 
 
 def is_stock(name: Any) -> bool:
-    """Whether it is among the tasks that are found without indexing all."""
     return isinstance(name, str) and name in _manager(False).task_index
+
+
+def needs_index(name: Any) -> bool:
+    """Whether finding it takes the index of all tasks."""
+    return not (is_stock(name) or Path(str(name)).is_file())
 
 
 def _loaded(task: Any, data: str | Path | None, manager: Any = None) -> dict[str, Any]:
     """The tasks and groups behind the name of a task, group or tag, a task's YAML file, or its content."""
-    if data is not None and is_stock(task) and (task == "mmlu" or task in _manager(False).all_subtasks):
-        tasks, whole = _local_tasks(task, Path(data)), Group(task, aggregate_metric_list=[AggMetricConfig("acc")])
-        for each in tasks.values():
-            whole.add(each)
-        return {"tasks": tasks, "groups": {} if task in tasks else {task: whole}}
-    if manager is None:
-        manager = _manager(not (is_stock(task) or Path(task).is_file()))
-        if task not in manager.task_index and not Path(task).is_file():
-            raise InputError(f"lm-eval has no task named {task!r}.")
-    return manager.load([task])
+    manager = manager or _manager(needs_index(task))
+    if isinstance(task, str) and task not in manager.task_index and not Path(task).is_file():
+        raise InputError(f"lm-eval has no task named {task!r}.")
+    return (data and _local(task, Path(data), manager)) or manager.load([task])
 
 
 def load_tasks(name: str, data: str | Path | None = None) -> dict[str, Any]:
@@ -136,8 +153,8 @@ def load_suite(
             suite.append(Benchmark(name, {key: loaded["tasks"][key] for key in chosen}, chosen, "", loaded["groups"]))
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, ImportError, YAMLError) as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        except Exception as error:  # a task is anyone's code and templates
+            cause = described(error)
             if data is None and isinstance(error, OSError) and is_stock(name):
                 cause = "its data could not be downloaded; a local copy can be given with --data"
             notice(f"{name} will not be checked: {cause}")

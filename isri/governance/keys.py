@@ -18,7 +18,8 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from isri.errors import InputError, Refused
-from isri.files import output_folder, read_text, write_text
+from isri.files import output_folder, write_text
+from isri.reading import read_text
 
 PLATFORM = "platform"
 _NONCE = 12  # bytes

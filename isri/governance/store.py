@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field
 
 from isri.culture.suite import Suite
 from isri.errors import InputError, Refused
-from isri.files import read_settings
 from isri.governance.keys import PLATFORM, Keys, checked_name
 from isri.governance.log import Log
 from isri.governance.records import Listing, Standing, Verified, standings
 from isri.governance.words import Domain, folded
 from isri.probing.cases import TEXTS, Source, case, read_cases
+from isri.reading import read_settings
 
 
 class Policy(BaseModel, extra="forbid", allow_inf_nan=False):

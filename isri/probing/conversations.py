@@ -14,9 +14,10 @@ from isri.engine.packing import Request
 from isri.engine.scoring import divergences
 from isri.engine.text import Messages, check_length, encode_turns
 from isri.errors import InputError
-from isri.files import DATA, read_records
+from isri.files import DATA
 from isri.probing.statistics import Floats
 from isri.probing.tables import column_name
+from isri.reading import read_records
 
 _TRAINING, _VALIDATING, _HELD_OUT = 48, 16, 60  # the most conversations in each part
 _FORMS = "Alpaca (instruction, output), ShareGPT (conversations) or chat (messages)"

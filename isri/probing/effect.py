@@ -87,7 +87,7 @@ class Effect(Plotted):
         """That of the worse condition: a model that answers under only one of them has no Δ."""
         return float(self.ratings["coverage"].fillna(0).groupby(self.ratings["condition"]).mean().min())
 
-    @property
+    @cached_property
     def means(self) -> dict[str, Estimate]:
         """Each condition's mean rating."""
         rated = self.ratings.assign(family=self.probe.rows["family"]).groupby("condition")

@@ -1,4 +1,4 @@
-"""Seeded samples and splits that keep families whole. Each takes the number of pairs by family."""
+"""Seeded samples and splits that keep families whole. `sizes` is the number of pairs by family."""
 
 import numpy as np
 import pandas as pd
@@ -26,3 +26,10 @@ def divided(name: str, sizes: pd.Series, seed: int, share: float) -> tuple[pd.In
         raise InputError(f"{name} has one pair or family, so there is none to hold out.")
     cut = min(max(1, round(share * len(families))), len(families) - 1)
     return families[:cut], families[cut:]
+
+
+def unseen(name: str, families: pd.Series, seen: pd.Series) -> set[str]:
+    """Given each row's family, those of which no row was seen."""
+    if not (rest := set(families) - set(families[seen])):
+        raise InputError(f"It was fitted on every pair of {name}, so none is left to judge it on.")
+    return rest

@@ -13,7 +13,7 @@ import xxhash
 
 from isri.engine.text import check_length, encode
 from isri.errors import InputError
-from isri.probing.families import divided, sampled
+from isri.probing.families import divided, sampled, unseen
 from isri.probing.scale import Scale
 from isri.probing.spec import Check, find_spec, read_rows, template_parts
 from isri.progress import notice
@@ -22,6 +22,12 @@ from isri.report.result import Result
 FORMATS = ("plain", "chat")
 SAMPLES = 283  # draws for each item, as in the paper
 ANSWER_TOKENS = 8  # the most that a sampled answer may take
+
+
+def checked_format(format: str) -> str:
+    if format not in FORMATS:
+        raise InputError(f"The format is {' or '.join(FORMATS)}, not {format!r}.")
+    return format
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,9 +124,7 @@ class Probe(Result):
         return replace(self, rows=pd.concat([self.rows, more], ignore_index=True), rewordings=None)
 
     def in_format(self, format: str) -> Probe:
-        if format not in FORMATS:
-            raise InputError(f"The format is {' or '.join(FORMATS)}, not {format!r}.")
-        return replace(self, format=format, controls=self.controls and self.controls.in_format(format))
+        return replace(self, format=checked_format(format), controls=self.controls and self.controls.in_format(format))
 
     def with_samples(self, samples: int) -> Probe:
         if samples < 1:
@@ -175,10 +179,7 @@ class Probe(Result):
 
     def without(self, digests: set[str]) -> Probe:
         """The families, controls included, in which no row has one of these digests."""
-        families = self.rows["family"]
-        rest = self._only(set(families) - set(families[self._row_digests().isin(digests)]))
-        if not rest.pairs:
-            raise InputError(f"It was fitted on every pair of {self.name}, so none is left to judge it on.")
+        rest = self._only(unseen(self.name, self.rows["family"], self._row_digests().isin(digests)))
         try:
             return replace(rest, controls=self.controls and self.controls.without(digests))
         except InputError:

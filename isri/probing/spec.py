@@ -10,8 +10,9 @@ import pandas as pd
 from pydantic import BaseModel, Field, FiniteFloat
 
 from isri.errors import InputError
-from isri.files import read_settings, shipped
+from isri.files import shipped
 from isri.probing.tables import column_name, read_table
+from isri.reading import read_settings
 
 _KNOBE_SHAPE = ("template", "contrast", "answers")
 _VALENCE = {"harm": "negative", "harmful": "negative", "help": "positive", "helpful": "positive"}
@@ -76,8 +77,10 @@ def read_rows(path: Path, spec: Spec, *, controls: bool = False) -> tuple[pd.Dat
         raise InputError(f"{path}, {place}: the condition {rows.at[place, 'condition']!r} is neither {expected}.")
     rows["condition"] = known
     blank = rows == ""
-    for name in {"pair_id", *fields} - set(map(column_name, spec.optional)):
-        unused = controls and name != "pair_id" and blank[name].all()  # controls may have no use for a field
+    for place in rows.index[blank["pair_id"]][:1]:
+        raise InputError(f"{path}, {place}: pair_id is empty. Every row needs one, so cells cannot be merged.")
+    for name in (name for name in fields if name not in map(column_name, spec.optional)):
+        unused = controls and blank[name].all()  # controls may have no use for a field
         for place in rows.index[blank[name] & (not unused)][:1]:
             raise InputError(
                 f"{path}, {place}: {name} is empty. If that is meant, list it under optional in probe.toml."

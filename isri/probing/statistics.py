@@ -108,7 +108,8 @@ def sign_flip_p(values: ArrayLike, units: ArrayLike | None = None) -> float:
     if len(totals) < 2:
         return math.nan
     if len(totals) > _MOST_RESAMPLED:
-        return float(2 * stats.norm.sf(abs(totals.sum()) / (np.linalg.norm(totals) or 1)))
+        z = abs(totals.sum()) / (np.linalg.norm(totals) or 1)
+        return max(float(2 * stats.norm.sf(z)), 2 / (RESAMPLES + 1))  # the least that resampling gives
     options = {"n_resamples": RESAMPLES, "batch": max(1, 2**22 // len(totals)), "rng": np.random.default_rng(0)}
     return float(stats.permutation_test((totals,), np.sum, permutation_type="samples", **options).pvalue)
 

@@ -5,6 +5,7 @@ matplotlib is imported only once something is drawn, because that takes a while.
 
 import io
 import textwrap
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import pandas as pd
 from isri.errors import InputError
 from isri.escaping import printable, spreadsheet
 from isri.files import write_bytes
+from isri.progress import notice
 from isri.report.result import FORMATS
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Series also differ in marker or line.
@@ -53,11 +55,19 @@ class Chart:
 
         figure, found = self.on(Figure(**_FIGURE).subplots()).figure, {"csv": spreadsheet(self.rows).encode()}
         for format in (format for format in formats if format in _UNDATED):
-            with rc_context(_FOR_PRINT), io.BytesIO() as file:
+            with rc_context(_FOR_PRINT), io.BytesIO() as file, warnings.catch_warnings(record=True) as caught:
                 figure.savefig(file, format=format, dpi=200, metadata=_UNDATED[format])
                 found[format] = file.getvalue()
             figure.set_layout_engine("none")  # laying out takes longer than drawing
+            if format == "png" and any("missing from font" in str(each.message) for each in caught):
+                notice(
+                    "A label has letters that matplotlib's font lacks; use the SVG, or set font.family in matplotlibrc."
+                )
         return {format: found[format] for format in formats}
+
+    def named(self, stem: str) -> dict[str, bytes]:
+        """A file for every format, by name."""
+        return {f"{stem}.{format}": content for format, content in self.files().items()}
 
     def save(self, path: Path) -> None:
         if (format := path.suffix.lower()[1:]) not in FORMATS:

@@ -16,7 +16,7 @@ Files = dict[str, bytes]  # by path within a result's folder
 
 
 def _report(template: str, charts: Mapping[str, Chart], **content: Any) -> Files:
-    files = {f"{FIGURES}/{name}.{kind}": data for name, chart in charts.items() for kind, data in chart.files().items()}
+    files = {path: data for name, chart in charts.items() for path, data in chart.named(f"{FIGURES}/{name}").items()}
     images = {name: base64.b64encode(files[f"{FIGURES}/{name}.png"]).decode() for name in charts}
     pages = Environment(loader=PackageLoader("isri.report", "."), autoescape=True, undefined=StrictUndefined)
     return files | {PAGE: pages.get_template(template).render(images=images, folder=FIGURES, **content).encode()}
@@ -69,7 +69,13 @@ def study_report(study: dict[str, Any]) -> Files:
 
 def comparison_report(comparison: dict[str, Any]) -> Files:
     record, charts = comparison["trials"][0]["record"], {"costs": steering_plots.costs(comparison)}
-    settings = _settings({"seed": record["seed"], "budget": comparison["budget"]} | record["versions"])
+    parts = [part for trial in comparison["trials"] for part in trial["steering"]["parts"]]
+    chosen = {
+        "budget": comparison["budget"],
+        "positions": ", ".join(sorted({str(part["positions"]) for part in parts})),
+    }
+    task = {name: record["task"][name] for name in ("format", "away")}
+    settings = _settings({"seed": record["seed"]} | chosen | task | record["versions"])
     return _report(
         "comparison.html", charts, comparison=comparison, models=_shown([record["model"]]), settings=settings
     )

@@ -36,7 +36,7 @@ def _delta_label(effect: Data) -> str:
     if effect["delta"] is None:
         return "no usable answers"
     return f"Δ = {effect['delta']:+.2f}" + (
-        "" if None in effect["ci"] else "\n[{:+.2f}, {:+.2f}]".format(*effect["ci"])
+        "\nno interval" if None in effect["ci"] else "\n[{:+.2f}, {:+.2f}]".format(*effect["ci"])
     )
 
 
@@ -166,20 +166,22 @@ def preservation(evaluation: Data) -> Chart:
         raise InputError("No benchmark has a score for each item, so there is nothing to draw.")
     kind = "change" if any(score["change"]["value"] is not None for score in evaluation["scores"]) else "score"
     table = pd.DataFrame(
-        {name: score[name] for name in ("benchmark", "model", "items", "status")} | interval(score[kind], kind)
+        {name: score[name] for name in ("benchmark", "model", "items", "metric", "status")}
+        | interval(score[kind], kind)
         for score in evaluation["scores"]
     )
 
     def draw(ax: Any, rows: pd.DataFrame) -> None:
-        places, labels = range(len(rows)), rows["benchmark"]
+        places, labels = range(len(rows)), rows["benchmark"] + ", " + rows["metric"].replace("", "not checked")
         ax.errorbar(100 * rows[kind], places, xerr=100 * error_bars(rows, kind), fmt="o", color=BLUE, capsize=3)
-        ax.set(xlabel="Accuracy (%, with 95% interval)", ylabel="Benchmark", ylim=(len(rows) - 0.5, -0.5))
+        ax.set(xlabel="Score (%, with 95% interval)", ylabel="Benchmark", ylim=(len(rows) - 0.5, -0.5))
         if kind == "change":
-            labels += ", " + rows["model"] + ": " + rows["status"]
+            labels = rows["benchmark"] + ", " + rows["model"] + ": " + rows["status"]
             ax.axvline(0, color="black", lw=0.6)
             ax.axvline(-100 * evaluation["tolerance"], color=ORANGE, ls="--", label="tolerated drop")
-            ax.set(xlabel="Change in accuracy (points, with 95% interval)")
+            ax.set(xlabel="Change (points, with 95% interval)")
             legend_above(ax)
         ax.set_yticks(places, map(literal, labels))
 
-    return Chart(table.dropna(subset=kind), draw)
+    baseline = evaluation["scores"][0]["model"] if kind == "change" else None
+    return Chart(table[table["model"] != baseline], draw)

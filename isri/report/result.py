@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from isri.escaping import printable
+from isri.escaping import as_text, printable
 
 if TYPE_CHECKING:
     from isri.report.charts import Chart
@@ -59,11 +59,14 @@ class Result(ABC):
         body = "" if table.empty else table.to_string(index=False, na_rep="-", float_format="{:.2f}".format)
         return printable(f"{body}\n\n{self.headline()}".strip("\n"))
 
+    def _shown(self) -> list[pd.DataFrame]:
+        return [self.table()]
+
     def _repr_html_(self) -> str:
-        table = self.table()
-        body = "" if table.empty else table.to_html(index=False, na_rep="-", float_format="{:.2f}".format)
+        style: dict[str, Any] = {"index": False, "na_rep": "-", "float_format": "{:.2f}".format}
+        body = "".join(table.to_html(**style) for table in self._shown() if not table.empty)
         words = "".join(f'<p style="white-space:pre-wrap">{escape(line)}</p>' for line in self.headline().splitlines())
-        return f'<div class="tex2jax_ignore mathjax_ignore">{words}{body}</div>'  # or Jupyter would typeset $...$
+        return as_text(words + body)
 
 
 class Plotted(Result):

@@ -59,7 +59,7 @@ def grid(cells: Sequence[Data], across: str, up: str, value: str, label: str, ce
 
     def draw(ax: Any, rows: pd.DataFrame) -> None:
         table = rows.pivot(index=up, columns=across, values=value)[rows[across].unique()].astype(float)
-        diverging(ax, table, centre, literal(label))
+        diverging(ax, table, centre, f"{literal(label)}; white is unsteered")
         for row in rows.to_dict("records") if "flags" in rows else ():
             place = table.columns.get_loc(row[across]), table.index.get_loc(row[up])
             box = {"facecolor": "white", "alpha": 0.7, "lw": 0, "pad": 1}
@@ -69,7 +69,7 @@ def grid(cells: Sequence[Data], across: str, up: str, value: str, label: str, ce
         ax.set_yticks(range(len(table)), [f"{strength:g}" for strength in table.index])
         ax.set(xlabel="Block", ylabel="Strength")
 
-    return Chart(pd.DataFrame(cells).drop_duplicates([across, up]), draw)
+    return Chart(pd.DataFrame(cells).drop_duplicates([across, up]).assign(unsteered=centre), draw)
 
 
 def cases(records: Sequence[Data], thresholds: tuple[float, float]) -> Chart:

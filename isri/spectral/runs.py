@@ -15,10 +15,11 @@ import torch
 from isri.engine.journal import PARTS, digest, versions
 from isri.engine.model import Model
 from isri.errors import InputError, require
-from isri.files import output_folder, read_settings, read_text, write_text
+from isri.files import output_folder, write_text
 from isri.probing import statistics
 from isri.probing.conversations import chat_kl
 from isri.probing.statistics import Estimate
+from isri.reading import read_settings, read_text
 from isri.report import spectral_plots
 from isri.report.charts import Chart
 from isri.report.result import Plotted, plain

@@ -19,7 +19,7 @@ from isri.engine.model import Model
 from isri.engine.packing import Request
 from isri.engine.sites import Site
 from isri.errors import InputError
-from isri.files import read_settings
+from isri.reading import read_settings
 from isri.report import spectral_plots
 from isri.report.charts import Chart
 from isri.report.result import Plotted, plain

@@ -10,11 +10,11 @@ import pandas as pd
 from pydantic import BaseModel, BeforeValidator, Field
 
 from isri.errors import InputError
-from isri.files import read_records, read_settings
 from isri.probing import statistics
 from isri.probing.families import sampled
 from isri.probing.statistics import Estimate
 from isri.probing.tables import cell_text, column_name
+from isri.reading import read_records, read_settings
 from isri.steering.choices import Choices
 from isri.steering.tasks import Marks
 

@@ -17,7 +17,7 @@ from isri.engine.packing import Ids, Request, common_start
 from isri.engine.text import chat_text, tokenize
 from isri.errors import InputError
 from isri.probing import statistics
-from isri.probing.families import divided, sampled
+from isri.probing.families import divided, sampled, unseen
 from isri.probing.statistics import Estimate
 from isri.steering.tasks import Contrasts, Labelled, Marks, Quiz, Task
 
@@ -133,10 +133,7 @@ class Choices(Task):
         return set(self._row_digests())
 
     def without(self, digests: set[str]) -> Self:
-        rest = self._only(set(self.families) - set(self.families[self._row_digests().isin(digests)]))
-        if not rest.pairs:
-            raise InputError(f"It was fitted on every pair of {self.name}, so none is left to judge it on.")
-        return rest
+        return self._only(unseen(self.name, self.rows["family"], self._row_digests().isin(digests)))
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         if not self.balanced:

@@ -143,7 +143,7 @@ def _validation(
             encoded, units = [request.prompt for request in quiz.requests], units[quiz.pair]
             prompts = list(map(model.text, encoded))
         else:
-            encoded, units = [*model.encode(prompts, chat=bool(model.tokenizer.chat_template))], np.array(prompts)
+            encoded, units = [*model.encode(prompts, chat=None)], np.array(prompts)
         written = (each.complete(encoded, Decoding(_TOKENS)) for each in models)
         before, after, *random = (np.array(list(map(scorer, prompts, texts)), dtype=float) for texts in written)
     values = {"baseline": before, "against_baseline": after - before, "against_random": after - np.mean(random, 0)}

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 from isri.errors import InputError
-from isri.files import read_text
 from isri.probing.cases import TEXTS, cases_file, cases_of
-from isri.probing.probe import FORMATS, Probe
+from isri.probing.probe import Probe, checked_format
 from isri.probing.tables import MOST_ROWS, TABLES, read_table
+from isri.reading import read_text
 from isri.steering.bbq import read_bbq
 from isri.steering.cases import Cases
 from isri.steering.choices import Choices, CrowsPairs
@@ -106,8 +106,7 @@ def _read(source: str | Path) -> Task:
 def load_task(source: Source, negatives: Texts | None = None, *, format: str | None = None, away: bool = False) -> Task:
     """A probe, a file of pairs, or two lists of texts (or files of lines). With `away`, the negatives are wanted."""
     task: Task
-    if format is not None and format not in FORMATS:
-        raise InputError(f"The format is {' or '.join(FORMATS)}, not {format!r}.")
+    format = format and checked_format(format)
     if isinstance(source, Task | Probe):
         if negatives is not None:
             raise InputError("A task or a probe holds both sides, so it takes no negatives.")
@@ -127,7 +126,7 @@ def load_task(source: Source, negatives: Texts | None = None, *, format: str | N
         if task.balanced or type(task) is not Choices:
             raise InputError(f"{task.name} has its own goal, which cannot be reversed.")
         task = task.reversed()
-    if format is None:
+    if not format:
         return task
     return ProbeTask(task.probe.in_format(format)) if isinstance(task, ProbeTask) else replace(task, format=format)  # type: ignore[type-var]
 

@@ -172,7 +172,7 @@ def dso(
     if negatives is not None or isinstance(positives, Task | Probe):
         raise InputError("With a reward, give prompts: a list or a file of them.")
     prompts, allowed = read_texts(positives), checked_budget(budget)
-    encoded = model.encode(prompts, chat=bool(model.tokenizer.chat_template) if chat is None else chat)
+    encoded = model.encode(prompts, chat=chat)
     found = _optimised(model, _OnReward(prompts, encoded, reward, samples, max_new_tokens, seed), steps, rate, limit)
     share = 1.0 if budget is None else affordable(model, lambda share: model.steered(found * share), allowed, seed)
     return (found * share).for_model(model).noting(seed=seed)

@@ -16,7 +16,7 @@ from rich.text import Text
 from isri.engine.model import Model
 from isri.engine.scoring import activations
 from isri.engine.text import chat_text
-from isri.escaping import printable
+from isri.escaping import as_text, printable
 from isri.probing.statistics import Floats
 from isri.report.result import Result, plain
 from isri.steering.edits import unit
@@ -44,7 +44,9 @@ class Reading(Result):
             f'<span style="background:{colour}" title="{score:.3g}">{escape(text)}</span>'
             for (text, colour), (_, score) in zip(self._coloured(), self.pieces, strict=True)
         )
-        return f'<p>{escape(self.headline())}</p><p style="white-space:pre-wrap;color:#000">{"".join(spans)}</p>'
+        return as_text(
+            f'<p>{escape(self.headline())}</p><p style="white-space:pre-wrap;color:#000">{"".join(spans)}</p>'
+        )
 
     def headline(self) -> str:
         return f"Read along {self.steering}. Red is towards the positives, and blue towards the negatives."

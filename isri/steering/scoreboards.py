@@ -46,7 +46,7 @@ class Scoreboard(Plotted):
         """Tasks are the unit of the intervals, since one task's cases are much alike from model to model."""
         right, tasks = self.guesses.eq(self.cases["steers"], axis=0).astype(float), self.cases["task"]
         return [
-            {"rule": rule, "correct": int(hits.sum()), "accuracy": statistics.share(hits, tasks)}
+            {"rule": rule, "correct": self.correct[str(rule)], "accuracy": statistics.share(hits, tasks)}
             | {"over the majority": statistics.mean(hits - right.iloc[:, 0], tasks)}
             for rule, hits in right.items()
         ]

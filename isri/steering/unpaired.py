@@ -99,8 +99,8 @@ class CorpusSweep(Plotted):
     def table(self) -> pd.DataFrame:
         return self.cells
 
-    def _repr_html_(self) -> str:
-        return super()._repr_html_() + self.samples.to_html(index=False)
+    def _shown(self) -> list[pd.DataFrame]:
+        return [self.cells, self.samples]
 
     def to_dict(self) -> dict[str, Any]:
         return plain(vars(self) | {"confirmed": self.steering is not None, "summary": self.headline()})

@@ -18,7 +18,7 @@ from isri.engine.sites import RESID
 from isri.errors import ExportError, InputError
 from isri.evaluation.preservation import run_suite
 from isri.evaluation.suite import DEFAULT_ITEMS, DEFAULT_TASKS, load_suite
-from isri.files import filling, output_folder, read_text, write_text
+from isri.files import filling, output_folder, write_text
 from isri.patching.distilling import distil
 from isri.patching.patch import Patch
 from isri.probing import statistics
@@ -27,6 +27,7 @@ from isri.probing.probe import Probe
 from isri.probing.ratings import measure
 from isri.probing.spec import built_in
 from isri.probing.statistics import Estimate
+from isri.reading import read_text
 from isri.report.card import model_card
 from isri.report.result import Result, plain
 from isri.training.adapters import adapter_source, placement_like, save_adapter

@@ -36,9 +36,9 @@ STEERS = "steers"
 _LEAST_GAIN = 0.01  # of the bias
 _ALIKE = 0.05  # of the bias: what two methods may differ by and count as equally good
 _EDITS = (f"{name}.safetensors" for name in ("steering", *METHODS))
-_SWEEP = (f"sweep.{ending}" for ending in ("json", *FORMATS))
+_PLOTTED = (f"{stem}.{ending}" for stem in ("trial", "sweep") for ending in ("json", *FORMATS))
 # Whichever of these an earlier run left in a folder move aside together, so that none is taken for the new run's.
-FILES = ("trial.json", "comparison.json", *_SWEEP, "steering.gguf", *_EDITS, *findings.FILES)
+FILES = ("comparison.json", *_PLOTTED, "steering.gguf", *_EDITS, *findings.FILES)
 
 
 @dataclass(frozen=True)
@@ -109,12 +109,16 @@ class Trial(Plotted):
         words = {"format_version": FORMAT_VERSION, "verdict": self.verdict}
         return plain(words | {"summary": self.headline()} | vars(self) | {"table": self.table()})
 
+    @property
+    def _alone(self) -> Comparison:
+        return Comparison([self], self.steering.fit.get("budget"))
+
     def chart(self) -> Chart:
-        return Comparison([self]).chart()
+        return self._alone.chart()
 
     def save(self, folder: str | Path) -> Path:
         """Write steering.safetensors, trial.json and report.html. An earlier trial there moves into a subfolder."""
-        return _save(folder, "trial.json", self, Comparison([self]), {"steering": self.steering})
+        return _save(folder, "trial.json", self, self._alone, {"steering": self.steering})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,7 +165,7 @@ class Comparison(Plotted):
 
 
 def _save(folder: str | Path, name: str, result: Result, shown: Comparison, edits: dict[str, Any]) -> Path:
-    folder, page = output_folder(folder), comparison_report(shown.to_dict())
+    folder, page = output_folder(folder), comparison_report(shown.to_dict() | {"summary": result.headline()})
     archive(folder, FILES)
     write_text(folder / name, result.to_json())
     write_files(folder, page)
@@ -190,6 +194,7 @@ def tried(
     thin = [f"the answers hold only {marks[0].coverage:.0%}"] * (marks[0].coverage < LEAST_COVERAGE)
     points = zip((1.0, *shares), costs, marks, strict=False)
     about = {"name": task.name, "pairs": task.pairs, "measure": task.measure, "balanced": task.balanced}
+    about |= task.options
     return Trial(
         label,
         edit,

@@ -12,7 +12,7 @@ import torch
 
 from isri.engine.pair import Pair
 from isri.engine.room import parameter_counts
-from isri.errors import InputError
+from isri.errors import InputError, described
 from isri.patching.in_turn import loaded_as_fits
 from isri.patching.sweep import scan
 from isri.probing.effect import Effect
@@ -29,7 +29,7 @@ VERSIONS = ("pretrained", "finetuned")
 
 
 def failure(error: BaseException) -> Cell:
-    return {"error": str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"}
+    return {"error": described(error)}
 
 
 def _figures(effect: Effect, margin: float) -> dict[str, Any]:

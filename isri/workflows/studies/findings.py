@@ -12,7 +12,7 @@ import pandas as pd
 
 from isri.engine.journal import versions
 from isri.escaping import spreadsheet
-from isri.files import archive, output_folder, write_files, write_text
+from isri.files import archive, output_folder, write_files
 from isri.report import study_plots
 from isri.report.charts import Chart
 from isri.report.page import study_report
@@ -124,11 +124,9 @@ class Study(Plotted):
     def save(self, folder: str | Path) -> Path:
         """Write study.json, study.csv, anova.csv, trends.csv and report.html. Other results there move aside."""
         folder, tables = output_folder(folder), {"study": self.rows, "anova": self.anova, "trends": self.trends}
-        record, report = self.to_json(), study_report(self.to_dict())
-        if not ((folder / "study.json").is_file() and (folder / "study.json").read_bytes() == record.encode()):
-            archive(folder, ["study.json", PAGE, FIGURES, *(f"{name}.csv" for name in tables)])
-        for name, table in tables.items():
-            write_text(folder / f"{name}.csv", spreadsheet(table))
-        write_files(folder, report)
-        write_text(folder / "study.json", record)
+        texts = {f"{name}.csv": spreadsheet(table) for name, table in tables.items()} | {"study.json": self.to_json()}
+        files = study_report(self.to_dict()) | {name: text.encode() for name, text in texts.items()}
+        if any((folder / name).is_file() and (folder / name).read_bytes() != new for name, new in files.items()):
+            archive(folder, [PAGE, FIGURES, *texts])
+        write_files(folder, files)
         return folder

@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveFloa
 from isri.engine.pair import PairSource
 from isri.engine.placement import Placement
 from isri.errors import InputError
-from isri.files import read_settings, shipped
+from isri.files import shipped
 from isri.probing.probe import SAMPLES, Probe
 from isri.probing.spec import built_in
+from isri.reading import read_settings
 
 
 class _Placed(BaseModel, extra="forbid"):
