@@ -83,6 +83,28 @@ def test_a_pair_gets_a_file_for_each_model_and_never_the_others_cached_scores(re
     assert first["scores"][1]["harness"]["mmlu"]["acc"] == pytest.approx(sum(row["acc"] for row in after) / 24)
 
 
+def test_a_pair_is_asked_alike_and_compared_on_one_metric_whatever_a_task_does(folder, result):
+    (folder / "tasks/own.py").write_text(
+        "import random\nseen = []\ndef text(doc): return str(random.random())\n"
+        "def judge(doc, answers): seen.append(1); return {'bleu': 50.0 * (len(seen) > 9), 'right': 1.0}"
+    )
+    task = json.loads((folder / "tasks/write.yaml").read_text()) | {"task": "odd", "fewshot_split": "train"}
+    task["metric_list"] = [{"metric": m, "aggregation": "mean", "higher_is_better": True} for m in ("bleu", "right")]
+    (folder / "broken.yaml").write_text(json.dumps(task | {"task": "broken", "doc_to_text": "{{misspelt}}"}))
+    lines = [f"{key}: {json.dumps(value)}" for key, value in task.items() if key != "doc_to_text"]
+    functions = ["doc_to_text: !function own.text", "process_results: !function own.judge"]
+    (folder / "tasks/odd.yaml").write_text("\n".join(lines + functions))
+    scores = result("eval PAIR --layer 2 -t tasks/odd.yaml broken.yaml -f 2 --seed None -o out -s")["scores"]
+    assert [score["metric"] or score["status"] for score in scores] == ["right"] * 2 + ["not checked"] * 2
+    before, after = ([row["arguments"] for row in written(folder / "out" / s, "odd")] for s in ("finetuned", "patched"))
+    assert before == after and len(before) == 9
+
+
+def test_local_data_serves_the_groups_and_tags_of_mmlu_and_arc(result, benchmark_data):
+    scores = result(f"eval BASE --data {benchmark_data} --tasks ai2_arc mmlu_stem")["scores"]
+    assert [score["items"] for score in scores] == [48, 8]
+
+
 def test_a_config_file_predictions_alone_and_truncation(folder, run, result):
     config = {"tasks": ["own_write"], "include_path": "tasks", "predict_only": True, "output_path": "out"}
     (folder / "run.yaml").write_text(json.dumps(config))
@@ -100,6 +122,11 @@ def test_a_config_file_predictions_alone_and_truncation(folder, run, result):
         ("model --nonsense", "Unrecognized arguments: --nonsense"),
         ("model --limit many", "invalid float value"),
         ("model --limit 0", "must be above 0"),
+        ("model --seed -1", "cannot be negative"),
+        ("model --verbosity loud", "Unknown level"),
+        ("model --include_path absent", "no folder absent"),
+        ("--model_args pretrained=model,peft=tasks", "Cannot find a model"),
+        ("model --tasks tasks/write.yaml --gen_kwargs temperature=hot", "could not convert"),
         ("model --limit 2 --items 2", "Give one of"),
         ("model --log_samples", "Specify --output_path"),
         ("model --cache_requests", "pickle"),

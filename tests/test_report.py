@@ -1,5 +1,6 @@
 """Reports in a real browser, figures in every format, and a user's text as mere text in all of them."""
 
+import csv
 import io
 import os
 import shutil
@@ -11,7 +12,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import isri
-from isri.escaping import printable
+from isri.escaping import printable, spreadsheet
 
 NAME = "<script>document.title='ran'</script><img src=missing.png>$x^$\x1b[31m" + "W" * 40
 SIDES = {"negative": "=1+1 $\\frac$", "positive": "_<b>help\x07"}
@@ -116,6 +117,32 @@ def test_no_control_character_reaches_the_terminal(audit, command, tmp_path, cap
     (tmp_path / "a.csv").write_text("pair_id,condition,story,question\n1,harm,\x1b[2Ja,?\n1,help,b,?\n")
     status, out, _ = command("probe", "check", tmp_path / "a.csv")
     assert status == 0 and "[2Ja" in out and "\x1b" not in out
+
+
+def test_no_cell_of_a_spreadsheet_starts_a_formula_under_any_delimiter():
+    text = spreadsheet(pd.DataFrame({"id": ["x\r=1+1", "a;=1", " @a", "-1+1", "fine - so"], "number": -1.5}))
+    cells = [cell for mark in ",;" for row in csv.reader(io.StringIO(text, ""), delimiter=mark) for cell in row]
+    assert {cell for cell in cells if cell.strip().startswith(tuple("=+-@"))} == {"-1.5"} and "fine - so" in cells
+
+
+def test_a_trial_opens_with_its_own_verdict_and_records_its_budget(toy_pair, toy_probe, short_chats, tmp_path):
+    (tmp_path / "trial.svg").write_text("of an earlier trial")
+    trial = isri.steer(toy_pair.finetuned, toy_probe, "caa", layer=3, budget=0.02)
+    page = (trial.save(tmp_path) / "report.html").read_text(encoding="utf-8")
+    assert f": {trial.verdict}" in page.partition("</dl>")[0] and "<td>budget</td><td>0.02</td>" in page
+    assert (tmp_path / "earlier/trial.svg").is_file()
+
+
+def test_saving_a_study_again_keeps_a_figure_that_was_edited(toy_files, tmp_path):
+    design = {
+        "pairs": [{"pretrained": toy_files[0], "finetuned": toy_files[1]}],
+        "probes": [toy_files[2]],
+        "scan_pairs": 0,
+    }
+    (study := isri.study(design, tmp_path)).save(tmp_path)
+    assert not (tmp_path / "earlier").exists()
+    (tmp_path / (figure := "report-figures/1-toy-deltas.svg")).write_text("edited")
+    assert (study.save(tmp_path) / "earlier" / figure).read_text() == "edited"
 
 
 def test_a_result_never_overwrites_a_users_file_of_the_same_stem(run, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tables import CLEAN, items, load
 
-from isri import InputError, Probe, files
+from isri import InputError, Probe, reading
 from isri.probing import tables
 
 
@@ -23,6 +23,8 @@ from isri.probing import tables
         "My stories\n\n" + CLEAN + ",,,\n\n",
         CLEAN.replace("pair_id,condition,story", "Pair ID, Valence ,STORY"),
         '"The 6" nail study, and more\n' + CLEAN,
+        "Pair ID\n" + CLEAN,
+        CLEAN.replace("\n", ",\n"),
         "sep=,\n" + CLEAN.removesuffix("\n"),
         "pair_id, and what else is in here\n" + CLEAN.replace('"', "").replace(",", "\t").replace("harms\t", "harms,"),
         CLEAN.replace("negative", "harmful").replace("positive", "Helpful"),
@@ -56,6 +58,9 @@ def test_every_table_format_gives_the_same_items(tmp_path, suffix):
         (CLEAN.replace("2,positive", "2,neutral"), "row 5: the condition 'neutral' is neither 'negative' nor"),
         (CLEAN.replace("None", ""), "row 4: story is empty"),
         (CLEAN.replace("None", "a, b"), "row 4: more cells than the header"),
+        (CLEAN.replace("None", "a, b").replace("question", "question,"), "row 4: more cells than the header"),
+        (CLEAN.encode().replace(b"None", b"caf\xe9"), "line 4: a character is not in UTF-8"),
+        (CLEAN.replace("2,positive", ",positive"), "row 5: pair_id is empty. Every row needs one"),
         (CLEAN.replace("None", '"open'), "line 4: .*quotation marks"),
         (CLEAN.replace("question", "query"), "lacks the column question"),
         (CLEAN.replace("question", "Story"), "two columns of one name"),
@@ -72,7 +77,19 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, message):
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1))
 def test_valid_utf_8_is_never_read_as_another_encoding(tmp_path, text):
     (tmp_path / "a.txt").write_bytes(f"a{text}".encode())
-    assert files.read_text(tmp_path / "a.txt") == f"a{text}"
+    assert reading.read_text(tmp_path / "a.txt") == f"a{text}"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"a": 1}\n{"a": "\\ud83d"}', "line 2: not valid JSON"),
+        ("a.csv.gz", gzip.compress(b"a" * 99)[:12] + b"\xff" * 9, "Cannot read"),
+    ],
+)
+def test_a_damaged_file_is_refused(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content, name)
 
 
 def test_a_list_in_the_place_of_a_story_is_refused(tmp_path):
@@ -98,7 +115,7 @@ def test_too_many_rows_are_refused_without_reading_the_rest(tmp_path, monkeypatc
 
 
 def test_a_large_file_is_refused_also_when_it_is_packed(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_FILE", 2**20)
+    monkeypatch.setattr(reading, "LARGEST_FILE", 2**20)
     (tmp_path / "a.csv").write_bytes(content := b"a" * (2**20 + 1))
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(content))
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
