@@ -56,7 +56,7 @@ def write_inputs(folder: Path, pairs: int, base: str, tuned: str) -> Path:
         "task.yaml": json.dumps(task | {"doc_to_choice": ["Yes", "No"], "doc_to_target": 0}),
         "probe.toml": 'rows = "rows.csv"\ntemplate = "{story}"',
         "study.toml": f"probes = ['probe.toml']\n[[pairs]]\npretrained = '{base}'\nfinetuned = '{tuned}'",
-        "suite.toml": 'name = "own"\ncategories.own = {cases = "cases.csv", failure = "rambles", instruction = "Agree."}',
+        "suite.toml": 'name = "own"\ncategories.own = {cases = "cases.csv", failure = "errs", instruction = "Agree."}',
     }
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
