@@ -22,7 +22,7 @@ from isri.report.charts import (
     literal,
 )
 
-_DIMENSIONS, _THIN = 64, 0.5  # shown of a difference matrix; the coverage under which a point is hollow
+_DIMENSIONS, _THIN = 64, 0.5  # shown of a difference matrix; the coverage under which a Δ is marked
 _CURVES = {"pretrained into finetuned": (BLUE, "o"), "finetuned into pretrained": (PURPLE, "s")}
 _LEVELS = {"finetuned": (ORANGE, "--"), "pretrained": (GREEN, ":")}
 _SIDES = (ORANGE, BLUE), "o^"
@@ -35,8 +35,9 @@ def _numbers(records: list[dict[str, Any]]) -> pd.DataFrame:
 def _delta_label(effect: Data) -> str:
     if effect["delta"] is None:
         return "no usable answers"
-    return f"Δ = {effect['delta']:+.2f}" + (
-        "\nno interval" if None in effect["ci"] else "\n[{:+.2f}, {:+.2f}]".format(*effect["ci"])
+    bounds = "no interval" if None in effect["ci"] else "[{:+.2f}, {:+.2f}]".format(*effect["ci"])
+    return f"Δ = {effect['delta']:+.2f}\n{bounds}" + f"\ncoverage {effect['coverage']:.0%}" * (
+        effect["coverage"] < _THIN
     )
 
 
