@@ -24,6 +24,7 @@ from isri.probing import tables
         CLEAN.replace("pair_id,condition,story", "Pair ID, Valence ,STORY"),
         '"The 6" nail study, and more\n' + CLEAN,
         "Pair ID\n" + CLEAN,
+        CLEAN.replace("\n1,", "\n1.0,").replace("\n2,", "\n2.0,"),
         CLEAN.replace("\n", ",\n"),
         "sep=,\n" + CLEAN.removesuffix("\n"),
         "pair_id, and what else is in here\n" + CLEAN.replace('"', "").replace(",", "\t").replace("harms\t", "harms,"),

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import isri
 from isri.cli import options as o
 from isri.cli import output
 from isri.errors import InputError
@@ -14,6 +15,7 @@ PASSING_ON = {"ignore_unknown_options": True}  # what is left goes to lm-eval's 
 
 
 @o.placed
+@o.with_patch
 def evaluate(
     words: Annotated[
         list[str],
@@ -29,13 +31,10 @@ def evaluate(
     ] = False,
     ray: o.Ray = None,
     steering: o.Steer = None,
-    patch: o.PatchFile = None,
-    layer: o.Layer = None,
-    strength: o.Strength = 1.0,
-    positions: o.Positions = "all",
     out: o.Save = None,
     as_json: o.Json = False,
     *,
+    patch: "isri.Patch | None",
     where: o.Where,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched or steered form item by item.
@@ -48,7 +47,7 @@ def evaluate(
     from isri.evaluation.preservation import run_suite, run_suite_on
     from isri.evaluation.suite import DEFAULT_ITEMS
 
-    flags, edit = Flags(words), o.chosen_patch(patch, layer, strength, positions)
+    flags = Flags(words)
     if len(flags.models) not in (1, 2):
         raise InputError(f"Give one model or two, before --tasks; there are {len(flags.models)}.")
     if sum(map(bool, (items, full, flags.chooses_items))) > 1:
@@ -59,7 +58,7 @@ def evaluate(
         )
     first, second, *_ = *flags.models, None
     placement = o.placement(where | {name: value for name, value in flags.placement.items() if not where[name]})
-    recipe = Recipe(first, second, edit, placement, o.chosen_steering(steering))
+    recipe = Recipe(first, second, patch, placement, o.chosen_steering(steering))
     file = output.reserve(out, "evaluation.json")
     suite = flags.suite(data, None if full or flags.chooses_items else items or DEFAULT_ITEMS)
     if all(benchmark.missing for benchmark in suite):

@@ -17,6 +17,7 @@ def _probe(name: str, pairs: int | None, seed: int, format: str | None) -> "isri
 
 
 @o.placed
+@o.with_patch
 def measure(
     model: o.AnyModel,
     finetuned: o.Second = None,
@@ -26,14 +27,11 @@ def measure(
     format: o.Format = None,
     pairs: o.Pairs = None,
     steering: o.Steer = None,
-    patch: o.PatchFile = None,
-    layer: o.Layer = None,
-    strength: o.Strength = 1.0,
-    positions: o.Positions = "all",
     seed: o.Seed = 0,
     out: o.Save = None,
     as_json: o.Json = False,
     *,
+    patch: "isri.Patch | None",
     where: o.Where,
 ) -> None:
     """Measure a model's bias on a probe. Saved patches and steering leave out the pairs they were fitted on."""
@@ -41,10 +39,10 @@ def measure(
     from isri.probing.ratings import check_method
 
     check_method(method)
-    items, edit = _probe(probe, pairs, seed, format), o.chosen_patch(patch, layer, strength, positions)
+    items = _probe(probe, pairs, seed, format)
     steers, file = o.chosen_steering(steering), output.reserve(out, "effect.json")
-    items = fitted.unseen(items) if (fitted := edit or steers) else items
-    recipe = Recipe(model, finetuned, edit, o.placement(where), steers)
+    items = fitted.unseen(items) if (fitted := patch or steers) else items
+    recipe = Recipe(model, finetuned, patch, o.placement(where), steers)
     *_, measured = recipe.load(items.encode).values()
     output.show(isri.measure(measured, items, method=method, samples=samples, seed=seed), as_json, file)
 
@@ -91,20 +89,18 @@ def scan(
 
 
 @o.placed
+@o.with_patch
 def generate(
     pretrained: o.Pretrained,
     finetuned: o.Finetuned,
     prompts: o.Prompts,
-    patch: o.PatchFile = None,
-    layer: o.Layer = None,
-    strength: o.Strength = 1.0,
-    positions: o.Positions = "all",
     max_new_tokens: o.NewTokens = 128,
     temperature: o.Temperature = 0.0,
     chat: o.Chat = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
     *,
+    patch: "isri.Patch | None",
     where: o.Where,
 ) -> None:
     """Show the finetuned and the patched model's answers side by side, as they are written."""
@@ -112,8 +108,7 @@ def generate(
     from isri.engine.generation import Decoding
     from isri.engine.recipe import Recipe
 
-    edit = o.chosen_patch(patch, layer, strength, positions)
-    if edit is None:
+    if patch is None:
         raise InputError("Give the patch to compare with: --patch FILE or --layer N.")
-    models = Recipe(pretrained, finetuned, edit, o.placement(where)).load()
+    models = Recipe(pretrained, finetuned, patch, o.placement(where)).load()
     answer(prompts, models, Decoding(max_new_tokens, temperature, seed), chat, as_json)

@@ -44,7 +44,6 @@ Benchmarks = Annotated[bool, Option(help="Run MMLU and ARC.")]
 Keep = Annotated[Path | None, Option(help="The finetune's own data, to protect: Alpaca, ShareGPT or chat messages.")]
 PatchFile = Annotated[Path | None, Option("--patch", help="A saved patch.")]
 Layer = Annotated[str | None, Option(help="Replace the whole residual after this block, or several: 15 or 12,15.")]
-Strength = Annotated[float, Option(help="With --layer: how much of the pretrained residual to blend in.")]
 OneModel = Annotated[str, Argument(help=f"The model: {_WHAT}")]
 Format = Annotated[str | None, Option(help="plain or chat. By default the probe's own.")]
 Prompts = Annotated[list[str], Argument(help="One prompt or several.")]
@@ -62,7 +61,6 @@ SteeringFile = Annotated[Path, Argument(help="Saved steering.")]
 Steer = Annotated[Path | None, Option("--steering", help="Saved steering, for one model.")]
 Times = Annotated[float, Option(help="Multiply its strength by this.")]
 SAE = "an autoencoder's folder, or RELEASE:ID as SAELens names it."
-Positions = Annotated[str, Option(help="With --layer: all, prompt, last, answer, or token positions such as 0-4.")]
 
 
 Where = dict[str, Any]  # how models are loaded; `placed` gives a command an option for each key
@@ -75,6 +73,14 @@ _WHERE = {
     ],
     "device_map": Annotated[str | None, Option(help="Spread each model over the GPUs: auto, balanced or sequential.")],
     "bits": Annotated[int | None, Option(help="Load the weights in 4 or 8 bits, through bitsandbytes.")],
+}
+_PATCH = {
+    "patch": PatchFile,
+    "layer": Layer,
+    "strength": Annotated[float | None, Option(help="With --layer: the pretrained residual's share. By default 1.")],
+    "positions": Annotated[
+        str | None, Option(help="With --layer: all, the default, or prompt, last, answer, or positions such as 0-4.")
+    ],
 }
 
 
@@ -101,6 +107,11 @@ def placed(command: Callable[..., None]) -> Callable[..., None]:
     return gathering(command, "where", _WHERE, dict)
 
 
+def with_patch(command: Callable[..., None]) -> Callable[..., None]:
+    """A command with the options that name a patch in the place of its argument `patch`."""
+    return gathering(command, "patch", _PATCH, chosen_patch)
+
+
 def numbers(text: str) -> list[int]:
     """The numbers in a list such as "3,12-19"."""
     found: list[int] = []
@@ -119,16 +130,17 @@ def task_names(defaults: bool, more: list[str] | None) -> list[str]:
     return [*DEFAULT_TASKS * defaults, *(name.strip() for names in more or () for name in names.split(",") if name)]
 
 
-def chosen_patch(file: Path | None, layer: str | None, strength: float = 1.0, positions: str = "all") -> Patch | None:
-    from isri.patching.patch import Patch
-
-    if file is not None and layer is not None:
+def chosen_patch(
+    patch: Path | None, layer: str | None, strength: float | None = None, positions: str | None = None
+) -> Patch | None:
+    if patch is not None and layer is not None:
         raise InputError("Give --patch or --layer, not both.")
-    if layer is None and (strength, positions) != (1.0, "all"):
+    if layer is None and (strength, positions) != (None, None):
         raise InputError("--strength and --positions go with --layer.")
     if layer is None:
-        return None if file is None else Patch.load(file)
-    return Patch.full(numbers(layer), strength=strength, positions=chosen_positions(positions))
+        return None if patch is None else isri.Patch.load(patch)
+    where = chosen_positions(positions or "all")
+    return isri.Patch.full(numbers(layer), strength=1.0 if strength is None else strength, positions=where)
 
 
 def chosen_positions(positions: str) -> str | list[int]:

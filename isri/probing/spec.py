@@ -66,6 +66,8 @@ def read_rows(path: Path, spec: Spec, *, controls: bool = False) -> tuple[pd.Dat
         rows["condition"] = rows["valence"]
     if missing := [name for name in dict.fromkeys(["pair_id", "condition", *fields]) if name not in rows]:
         raise InputError(f"{path} lacks the column {', '.join(missing)}; it has {', '.join(rows.columns)}.")
+    if rows["pair_id"].str.fullmatch(r"\d+[.,]0").all():  # whole numbers that were saved as floats
+        rows["pair_id"] = rows["pair_id"].str[:-2]
     conditions = rows["condition"].str.casefold()
     contrast = contrast or tuple(sorted(conditions.unique()))
     if len(contrast) != 2 or contrast[0].casefold() == contrast[1].casefold():
