@@ -75,6 +75,8 @@ def test_the_sample_is_seeded_and_in_proportion_to_each_subject(benchmark_data):
     first, again, other = (suite.load_suite(["mmlu"], benchmark_data, 9, seed)[0].items for seed in (0, 0, 1))
     assert {name: len(items) for name, items in first.items()} == {"mmlu_anatomy": 3, "mmlu_virology": 6}
     assert first == again != other
+    [one] = suite.load_suite(["mmlu"], benchmark_data, 1)
+    assert one.groups["mmlu"].child_names == [*one.tasks] == ["mmlu_virology"]
 
 
 def test_missing_data_is_announced_and_never_passes(llama, tmp_path, capsys):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +151,9 @@ def load_suite(
             chosen = _stratified(loaded["tasks"], items, seed)
             if not chosen:
                 raise FileNotFoundError("it has no items")
+            for group, unchosen in product(loaded["groups"].values(), loaded["tasks"].keys() - chosen.keys()):
+                if unchosen in group:  # or lm-eval would warn that it has no score
+                    group.pop(unchosen)
             suite.append(Benchmark(name, {key: loaded["tasks"][key] for key in chosen}, chosen, "", loaded["groups"]))
         except InputError:
             raise
