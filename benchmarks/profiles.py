@@ -19,7 +19,7 @@ DOMAINS, TENANTS, TOKENS = HERE.parent / "docs" / "walkthrough", 16, 48
 def add_vectors(profiles: isri.Profiles, owner: str, scope: str, layers: list[int]) -> None:
     """A random correction, entered as passed: what a vector holds does not change what it costs."""
     record = {"scope": scope, "domain": None, "follows": None, "layers": layers, "residual_norms": [1e3] * len(layers)}
-    payload = {"vectors": torch.randn(len(layers), profiles.model.width).tolist(), "seen": []}
+    payload = {"vectors": torch.randn(len(layers), profiles.model.width).tolist(), "seen": [], "held_out": []}
     profiles.store.log.append(owner, "version", payload, name="own", model=profiles.about, **record)
     profiles.store.log.append("platform", "gate", correction=f"{owner}/own", version=1, failures=[], beside=[])
 

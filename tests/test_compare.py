@@ -39,7 +39,7 @@ def test_the_report_keeps_text_as_text_and_overwrites_nothing(comparison, tmp_pa
     assert "<script" not in page and "&lt;script&gt;toy" in page and page.count("<img") == 1
     assert json.loads((tmp_path / "comparison.json").read_text()) == comparison.to_dict()
     assert isri.Steering.load(tmp_path / "dso.safetensors").method == "dso" and comparison.plot().get_xlabel()
-    assert len(list((comparison.save(tmp_path) / "earlier").iterdir())) == 9
+    assert len(list((comparison.save(tmp_path) / "earlier").iterdir())) == 10
 
 
 def test_a_trial_calls_out_harm_chance_and_a_gap_closed_by_saturation(toy_pair, toy_probe):

@@ -151,7 +151,7 @@ def test_a_batch_from_16_tenants_equals_each_row_alone(world, monkeypatch):
     monkeypatch.setattr("isri.governance.detection.Detector._classifiers", {})  # random weights know no subjects
 
     def add(owner, layer, scope="tenant", domain=None):
-        payload = {"vectors": (3 * torch.randn(1, 32, generator=generator)).tolist(), "seen": []}
+        payload = {"vectors": (3 * torch.randn(1, 32, generator=generator)).tolist(), "seen": [], "held_out": []}
         record = {"scope": scope, "domain": domain, "follows": None, "layers": [layer], "residual_norms": [99.0]}
         store.log.append(owner, "version", payload, name="own", model=profiles.about, **record)
         store.log.append("platform", "gate", correction=f"{owner}/own", version=1, failures=[], beside=[])

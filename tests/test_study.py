@@ -157,7 +157,7 @@ def blocks_run(monkeypatch):
 
 def test_a_killed_study_resumes_to_the_same_result(study, folder, tmp_path, blocks_run):
     command = [sys.executable, "-c", KILLED, "13", "study", folder / "study.toml", "--out", tmp_path]
-    assert subprocess.run(command, capture_output=True).returncode == -9
+    assert subprocess.run(command, capture_output=True, cwd=Path(__file__).parent).returncode == -9
     assert isri.study(folder / "study.toml", tmp_path).to_dict() == study.to_dict()
     resumed = len(blocks_run)
     isri.study(folder / "study.toml")
