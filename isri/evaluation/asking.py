@@ -69,9 +69,8 @@ class Asking:
             name: items for name, items in benchmark.items.items() if len(items) < len(benchmark.tasks[name].eval_docs)
         }
         options = {"bootstrap_iters": 0, "samples": some or None} | self.options
-        with seeded(
-            self.fewshot_seed, self.fewshot_seed
-        ):  # a prompt that is drawn by chance is the same for all models
+        # A prompt that is drawn by chance has to be the same for all models.
+        with seeded(self.fewshot_seed, self.fewshot_seed):
             found = lm_eval.evaluate(asked, {"tasks": benchmark.tasks, "groups": benchmark.groups}, **options)
         if self.kept is not None:
             self.kept[label].append(found | {"sampled": some, "chat": {"template": lm.tokenizer.chat_template}})

@@ -53,15 +53,9 @@ def _leaves(name: Any, index: dict[str, Any]) -> dict[str, Any]:
     """The index entries of the tasks behind a task, group or tag, found without loading their data."""
     if not isinstance(name, str) or name not in index:
         return {str(name): None}
-    config = index[name].cfg or {}
-    below = (
-        sorted(index[name].tags)
-        if index[name].kind.name == "TAG"
-        else config.get("task")
-        if "group" in config
-        else None
-    )
-    return {name: index[name]} if not below else {k: v for each in below for k, v in _leaves(each, index).items()}
+    entry = index[name]
+    below = entry.tags if entry.kind.name == "TAG" else entry.cfg["task"] if entry.kind.name == "GROUP" else None
+    return {name: entry} if below is None else {k: v for each in below for k, v in _leaves(each, index).items()}
 
 
 def _local(name: Any, data: Path, manager: Any) -> dict[str, Any] | None:
