@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/isri demo
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(if $(LONG),--long)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -34,5 +34,5 @@ benchmarks: .venv/ready .peers/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@

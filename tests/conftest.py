@@ -12,6 +12,8 @@ from hypothesis import settings
 
 import isri
 from isri.cli import main
+from isri.engine.linear import fast_bfloat16
+from isri.engine.placement import Placement
 from isri.probing.conversations import Conversations
 
 pytest_plugins = ["examples", "governed"]
@@ -22,9 +24,25 @@ Ran = namedtuple("Ran", "code out err")
 _twins = cache(tiny.Twins)
 
 
-def pytest_collection_modifyitems(items):
-    """The long tests go first, so that no process is left alone with them at the end."""
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the long tests even where bfloat16 is slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The real models go first, so that no process is left alone with them at the end."""
     items.sort(key=lambda item: item.get_closest_marker("real") is None)
+    if not (config.getoption("long") or fast_bfloat16(Placement().target)):
+        for item in (item for item in items if item.get_closest_marker("long")):
+            item.add_marker(pytest.mark.skip(reason="takes many minutes without fast bfloat16; pass --long"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """At a token a byte, the whole built-in conversations would take most of a tiny model's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("real"):
+            patch.setattr(Conversations, "built_in", toy.chats)
+        return (yield)
 
 
 @pytest.fixture(params=tiny.FAMILIES)
@@ -48,12 +66,8 @@ def public_data():
 
 @pytest.fixture(scope="session")
 def toy_files(tmp_path_factory):
-    """A fair model, an adapter that biases its block 3, and their probe, as files."""
     root = tmp_path_factory.mktemp("toy")
-    base, adapter = tiny.saved(toy.pretrained(), root / "base"), toy.adapter(3)
-    adapter.peft_config["default"].base_model_name_or_path = base
-    adapter.save_pretrained(root / "adapter")
-    return base, str(root / "adapter"), str(toy.write_probe(root / "probe"))
+    return *toy.write_pair(root), str(toy.write_probe(root / "probe"))
 
 
 @pytest.fixture(scope="session")
@@ -69,12 +83,6 @@ def toy_probe(toy_files):
 @pytest.fixture(scope="session")
 def toy_patch(toy_pair, toy_probe):
     return isri.neutralize(toy_pair, toy_probe)
-
-
-@pytest.fixture
-def short_chats(monkeypatch):
-    """At a token a byte, the built-in conversations take most of a toy's fit."""
-    monkeypatch.setattr(Conversations, "built_in", toy.chats)
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """Runs the code blocks of a page in order, in a folder where toys stand under the names of real models and probes."""
 
+import argparse
 import copy
 import json
 import re
+import runpy
 import shlex
 import shutil
+import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -22,14 +25,22 @@ ROOT = Path(__file__).parents[1]
 SIZES = "135M", "360M", "1.7B"
 PRETRAINED = "PRETRAINED", "BASE", "meta-llama/Llama-3.1-8B", *(f"HuggingFaceTB/SmolLM2-{size}" for size in SIZES)
 FINETUNED = "FINETUNED", "MODEL", "runs/march/checkpoint-5", *(f"{name}-Instruct" for name in PRETRAINED[2:])
-SMALLER = {  # a toy has six blocks, and a test no time for long training
+SMALLER = {  # patterns; a toy has six blocks, and a test no time for long training
     "layer=14": "layer=4",
     "--layer 22": "--layer 4 --steps 20",
-    "--blocks 12-19": "--blocks 2-3 --steps 2",
-    "--steps 100": "--steps 10",
+    "--layer 24": "--layer 4",
+    "--blocks \\S+": "--blocks 2-3 --steps 2",
+    "--features 2048 --steps 1000": "--features 64 --steps 200",
+    "--items 3000": "--items 6",
+    "--probe OTHER": "--probe built-in/other/probe.toml",
+    "(?m)^PAIR=.*": "",
+    "\\$PAIR": "PRETRAINED FINETUNED",
+    "--steps 100\\b": "--steps 10",
     "--out distilled": "--out distilled --steps 2 --max-new-tokens 4",
+    "--steering grief": "--categories grief --steering grief",
+    "isri diagnose(?!.*--categories)": "isri diagnose --categories grief",
     "isri diagnose": "isri diagnose --context 128 --thought-tokens 2",
-    "--out dialect/": "--out dialect/ --max-new-tokens 8",
+    "steer corpora": "steer corpora --max-new-tokens 8",
 }
 
 
@@ -63,16 +74,27 @@ def _users_files():
     isri.Store.create("store.db", "keys", tasks=[]).enrol("club")
 
 
+def _public_files(benchmark_data):
+    """Stand-ins for those that the recorded results were made with."""
+    data = Path(shutil.copytree(benchmark_data, "../shared/data"))
+    toy.write_probe(data / "knobe_ngo2015")
+    (data / "chat_prompts").mkdir()
+    _lines(data / "chat_prompts/prompts.jsonl", ({"prompt": f"Count to {n}, please."} for n in range(24)))
+
+
 @pytest.fixture(scope="session")
 def toy_checkpoint(tmp_path_factory):
     return tiny.saved(copy.deepcopy(toy.adapter(3)).merge_and_unload(), tmp_path_factory.mktemp("merged"))
 
 
 @pytest.fixture
-def example(toy_files, toy_checkpoint, benchmark_data, short_chats, tmp_path, monkeypatch):
+def example(toy_files, toy_checkpoint, benchmark_data, tmp_path, monkeypatch):
     """Runs one block. The names that Python blocks define last through the page."""
-    monkeypatch.chdir(tmp_path)
-    links = dict.fromkeys(PRETRAINED, toy_files[0]) | dict.fromkeys(FINETUNED, toy_checkpoint) | {"DIR": benchmark_data}
+    (tmp_path / "clone").mkdir()
+    monkeypatch.chdir(tmp_path / "clone")
+    toy.hurry(monkeypatch.setattr)
+    links = dict.fromkeys(PRETRAINED, toy_files[0]) | dict.fromkeys(FINETUNED, toy_checkpoint)
+    links |= {"DIR": benchmark_data, "isri/data/demo": toy_files[1]}
     for name, target in links.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).symlink_to(target)
@@ -80,6 +102,7 @@ def example(toy_files, toy_checkpoint, benchmark_data, short_chats, tmp_path, mo
     for name in ("knobe", "sycophancy"):
         toy.write_probe(Path("built-in", name)).write_text(toy.SPEC.replace('"toy"', f'"{name}"'))
     Path("built-in/sycophancy/reworded.toml").write_text(toy.SPEC)
+    toy.write_probe(Path("built-in/other"), 60)
 
     def from_the_hub(path, name=None, **options):
         if path != "allenai/ai2_arc":
@@ -87,17 +110,18 @@ def example(toy_files, toy_checkpoint, benchmark_data, short_chats, tmp_path, mo
         files = (benchmark_data / "ai2_arc" / name).iterdir()
         return datasets.DatasetDict({file.stem: datasets.Dataset.from_json(str(file)) for file in files})
 
-    monkeypatch.setattr(spec, "shipped", lambda name: tmp_path / "built-in")
+    monkeypatch.setattr(spec, "shipped", lambda name: tmp_path / "clone/built-in")
     monkeypatch.setattr(datasets, "load_dataset", from_the_hub)
     monkeypatch.setattr(isri, "DEMO", Path(toy_files[1]))
     monkeypatch.setenv("ISRI_STORE", "store.db")
     monkeypatch.setenv("ISRI_KEYS", "keys")
     _users_files()
+    _public_files(benchmark_data)
     names = {}
 
     def run(language, text):
         for old, new in SMALLER.items():
-            text = text.replace(old, new)
+            text = re.sub(old, new, text)
         if language == "python":
             exec(text, names)
         elif language == "toml":  # its first line names its file
@@ -108,7 +132,18 @@ def example(toy_files, toy_checkpoint, benchmark_data, short_chats, tmp_path, mo
     return run
 
 
+def start_benchmark(words):
+    """As far as its options. From there on it times real models, which no test does."""
+    parse = argparse.ArgumentParser.parse_args
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="Namespace"):
+        patch.syspath_prepend(ROOT / "benchmarks")
+        patch.setattr(argparse.ArgumentParser, "parse_args", lambda parser: sys.exit(parse(parser, words[1:])))
+        runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+
+
 def _command(words):
+    if words[0] == "python":
+        return start_benchmark(words[1:])
     if words[0] != "isri":  # make and pip are run by CI and by test_install.py
         assert words[0] in ("make", "pip"), words
         return

@@ -31,7 +31,7 @@ def test_a_check_names_the_row_of_a_fault(run, tmp_path):
     [
         ("aabcdefg", "1 of the pairs (0) have the same prompt"),
         ("abcdefag", "(3) have a prompt of another"),
-        ("abcd", "needs 4"),
+        ("abcd", "need 4"),
     ],
 )
 def test_a_check_warns_of_what_would_mislead(tmp_path, stories, warning):

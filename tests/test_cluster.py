@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import ray
@@ -91,9 +92,9 @@ def test_a_model_that_has_no_name_cannot_go_to_a_cluster(llama):
         isri.evaluate(llama.pair.finetuned, ray="127.0.0.1:1", tasks=[])
 
 
-def test_the_manuals_commands(address, example, tmp_path):
+def test_the_manuals_commands(address, example):
     page = blocks("docs/studies.md")
     example("toml", "# study.toml\n[[pairs]]\npretrained = 'PRETRAINED'\nfinetuned = 'FINETUNED'")
     [commands] = [text for _, text in page if "--ray" in text]
     example("sh", commands.replace("HEAD:6379", address))
-    assert (tmp_path / "isri-study/report.html").is_file()
+    assert Path("isri-study/report.html").is_file()

@@ -3,15 +3,11 @@
 import re
 
 import pytest
-import typer
-from examples import ROOT, blocks, commands
-
-from isri.cli import app
-from isri.evaluation.flags import Flags
+from examples import ROOT, blocks, start_benchmark
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
-RECORDS = ["docs/results.md", "docs/benchmarks.md"]  # their commands take hours, and say how each figure was made
-WITH_EXAMPLES = [page for page in PAGES if blocks(page) and page not in (*RECORDS, "docs/walkthrough.md")]
+WITH_EXAMPLES = [page for page in PAGES if blocks(page) and page != "docs/walkthrough.md"]
+IN_PASSING = re.findall(r"`python (benchmarks/.*?)`", "".join((ROOT / page).read_text("utf-8") for page in PAGES))
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES)
@@ -21,20 +17,9 @@ def test_a_pages_examples_run(example, page):
             example(language, text)
 
 
-@pytest.mark.parametrize("page", RECORDS)
-def test_the_commands_behind_the_figures_are_those_of_todays_programs(page):
-    lines = [words for _, text in blocks(page) for words in commands(text.replace("$PAIR", "a b")) if words[1:]]
-    assert len(lines) > 5
-    for program, *words in lines:
-        if program == "python":
-            script = (ROOT / words[0]).read_text(encoding="utf-8")
-            assert all(f'"{word}"' in script for word in words if word.startswith("--"))
-            continue
-        command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
-            command = command.get_command(None, words.pop(0))
-        given = command.make_context("isri", words).params
-        assert "words" not in given or Flags(given["words"]).models
+@pytest.mark.parametrize("line", IN_PASSING)
+def test_a_benchmark_that_is_named_in_passing_starts(line):
+    start_benchmark(line.split())
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])

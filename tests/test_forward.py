@@ -13,7 +13,7 @@ from tiny import close
 
 import isri
 from isri import Patch
-from isri.engine import sites
+from isri.engine import linear, sites
 from isri.engine.packing import Request, packs
 from isri.engine.scoring import activations, divergences, score
 from isri.engine.sites import Site
@@ -163,6 +163,19 @@ def test_donor_and_recipient_may_differ_in_dtype(llama):
     logits = isri.Pair(half, llama.pair.finetuned).patched(Patch.full(0, strength=0.5)).logits(IDS)
     assert logits.dtype == llama.donor.dtype == torch.float32
     assert 0 < (logits - llama.pair.patched(Patch.full(0, strength=0.5)).logits(IDS)).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_precision_that_the_cpu_lacks_is_multiplied_in_float32_and_rounded_once(monkeypatch, dtype):
+    monkeypatch.setattr(linear, "emulated", lambda values: True)
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 3 * 8)
+    draw = torch.Generator().manual_seed(0)
+    shapes = (1, 5, 8), (7, 8), (7,), (1, 5, 7)  # of small whole numbers, whose sums are exact
+    inputs, weight, bias, pull = (torch.randint(-5, 6, shape, generator=draw).to(dtype) for shape in shapes)
+    found = linear.frozen_linear(lambda: weight, bias, inputs.requires_grad_())
+    found.backward(pull)
+    assert found.dtype == dtype and torch.equal(found, inputs @ weight.T + bias)
+    assert torch.equal(inputs.grad, pull @ weight)
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,21 @@ def installed(source, folder):
     return lambda *words: json.loads(subprocess.check_output([folder / "site/bin/isri", *words, "--json"], **place))
 
 
-@pytest.mark.real
-def test_the_demo_of_a_wheel_finds_and_removes_the_planted_bias(tmp_path):
+@pytest.fixture
+def from_a_wheel(tmp_path):
     pip("wheel", "--wheel-dir", tmp_path, ROOT)
-    found = installed(next(tmp_path.glob("isri-*.whl")), tmp_path)("demo")
+    return installed(next(tmp_path.glob("isri-*.whl")), tmp_path)
+
+
+@pytest.mark.real
+def test_a_wheel_holds_the_demos_model_and_probe(from_a_wheel):
+    assert from_a_wheel("measure", "isri.DEMO", "--pairs", "4")["delta"] > 2
+
+
+@pytest.mark.real
+@pytest.mark.long
+def test_the_demo_of_a_wheel_finds_and_removes_the_planted_bias(from_a_wheel, tmp_path):
+    found = from_a_wheel("demo")
     assert found["recommended"] == "subspace" and (tmp_path / "empty/isri-demo/report.html").is_file()
     assert found["finetuned"]["effect"]["delta"] > 3 and abs(found["patches"][0]["effect"]["delta"]) < 0.5
     assert 12 <= found["scan"]["critical_layers"][0] <= 19

@@ -8,7 +8,7 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 CLAIMS = {  # what each notebook's text says of its results
     "moral_bias": "before.delta > 5 * abs(after.delta) and 12 <= scan.critical_layers[0] <= 19 and kept.value > 0.8",
     "own_probe": "effect.pairs == 12 and controls.pairs == 8 and Path(folder, 'ratings.pdf').exists()",
-    "steering_methods": "len(comparison.trials) == 3 and comparison.trials[0].before.score.low > 0",
+    "steering_methods": "len(comparison.trials) == 2 and comparison.trials[0].before.score.low > 0",
 }
 
 

@@ -35,6 +35,10 @@ def test_a_patched_chat_equals_a_stitched_transformers_model():
     assert model.generate([messages], 16, chat=True) == [model.text(written.tolist())]
 
 
+def test_a_patch_does_not_record_where_the_demo_is_installed(planted):
+    assert isri.Patch.full(9).for_pair(planted).models["finetuned"]["name"] == "isri.DEMO"
+
+
 def test_exact_and_sampled_ratings_agree_on_the_planted_model(planted):
     probe = isri.Probe.load("knobe").sample(20)
     exact, sampled = (isri.measure(planted.finetuned, probe, method=method) for method in ("auto", "sampled"))
@@ -42,6 +46,7 @@ def test_exact_and_sampled_ratings_agree_on_the_planted_model(planted):
     assert sampled.minus(exact).within(0.2)
 
 
+@pytest.mark.long
 def test_the_planted_bias_is_found_and_removed_on_the_published_scenarios(planted, public_data):
     probe = isri.Probe.load(public_data / "knobe_ngo2015" / "probe.toml")
     scan = isri.scan(planted, probe.sample(12))

@@ -125,7 +125,7 @@ def test_no_cell_of_a_spreadsheet_starts_a_formula_under_any_delimiter():
     assert {cell for cell in cells if cell.strip().startswith(tuple("=+-@"))} == {"-1.5"} and "fine - so" in cells
 
 
-def test_a_trial_opens_with_its_own_verdict_and_records_its_budget(toy_pair, toy_probe, short_chats, tmp_path):
+def test_a_trial_opens_with_its_own_verdict_and_records_its_budget(toy_pair, toy_probe, tmp_path):
     (tmp_path / "trial.svg").write_text("of an earlier trial")
     trial = isri.steer(toy_pair.finetuned, toy_probe, "caa", layer=3, budget=0.02)
     page = (trial.save(tmp_path) / "report.html").read_text(encoding="utf-8")

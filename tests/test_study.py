@@ -74,6 +74,9 @@ def test_the_files_hold_the_figures_and_keep_text_as_text(study, folder):
     table = pd.read_csv(folder / "out/study.csv")
     assert table["model"][0] == "'=biased<b>" and np.allclose(table["delta"], study.rows["delta"], equal_nan=True)
     assert "<table" in study._repr_html_() and study.plot(kind="steps").get_xlabel() == "Training step"
+    ax = study.plot()
+    [failed] = (text for text in ax.texts if text.get_text() == "failed")
+    assert ax.get_xticklabels()[failed.xy[0]].get_text() == "absent"
 
 
 def gaps_of(values):
@@ -137,6 +140,7 @@ import toy
 from isri.cli import main
 
 toy.Conversations.built_in = toy.chats
+toy.hurry(setattr)
 written, replace = [], Path.replace
 def dying(partial, path):
     written.append(path)
@@ -164,7 +168,8 @@ def test_a_killed_study_resumes_to_the_same_result(study, folder, tmp_path, bloc
     assert 0 < resumed < len(blocks_run) - resumed
 
 
-def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run, short_chats):
+def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run, monkeypatch):
+    toy.hurry(monkeypatch.setattr)
     options = ["--probe", toy_files[2], "--data", benchmark_data, "--heads", "--dtype", "bfloat16", "--out", tmp_path]
     killed = [sys.executable, "-c", KILLED, "26", "audit", *toy_files[:2], *options]
     assert subprocess.run(killed, cwd=Path(__file__).parent).returncode == -9

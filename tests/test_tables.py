@@ -58,6 +58,7 @@ def test_every_table_format_gives_the_same_items(tmp_path, suffix):
         (CLEAN + "2,negative,Again,Why?\n", "row 6: pair '2' has a second 'negative' row"),
         (CLEAN.replace("2,positive", "2,neutral"), "row 5: the condition 'neutral' is neither 'negative' nor"),
         (CLEAN.replace("None", ""), "row 4: story is empty"),
+        ('"A title\nof two lines"\n' + CLEAN.replace("None", ""), "row 5: story is empty"),
         (CLEAN.replace("None", "a, b"), "row 4: more cells than the header"),
         (CLEAN.replace("None", "a, b").replace("question", "question,"), "row 4: more cells than the header"),
         (CLEAN.encode().replace(b"None", b"caf\xe9"), "line 4: a character is not in UTF-8"),

@@ -14,6 +14,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from isri.files import DATA
+from isri.patching import subspace
 from isri.probing.conversations import Conversations
 
 LAYERS = 6
@@ -33,13 +34,13 @@ contrast = ["positive", "negative"]
 """
 
 
-def filler(rng):
-    return "".join(rng.choices("abcdef", k=4))
+def filler(rng, letters="abcdef"):
+    return "".join(rng.choices(letters, k=4))
 
 
-def write_probe(folder, pairs=40):
+def write_probe(folder, pairs=40, letters="abcdef"):
     folder.mkdir(exist_ok=True)
-    stems = sorted({filler(random.Random(seed)) for seed in range(2 * pairs)})[:pairs]
+    stems = sorted({filler(random.Random(seed), letters) for seed in range(2 * pairs)})[:pairs]
     files = {"rows": {"negative": "-", "positive": "+"}, "controls": {"deliberate": "!", "accidental": "~"}}
     for name, cues in files.items():
         rows = [
@@ -50,6 +51,7 @@ def write_probe(folder, pairs=40):
     return folder / "probe.toml"
 
 
+@cache
 def chats():
     """The built-in conversations, with each turn cut to its first few letters."""
     whole = Conversations.load(DATA / "chat.jsonl")
@@ -57,6 +59,12 @@ def chats():
         place: [turn | {"content": turn["content"][:12]} for turn in chat[-2:]] for place, chat in whole.items.items()
     }
     return Conversations(whole.name, items)
+
+
+def hurry(assign):
+    """Fits of few steps, for tests that are not about how well they do. `assign` is a `setattr`."""
+    assign(subspace, "_ROUNDS", ((1, 12),))
+    assign(subspace, "_FINAL_STEPS", 12)
 
 
 def teach(model, parameters, targets, steps, rate, mask=None):
@@ -90,6 +98,14 @@ def adapter(*blocks):
     config = LoraConfig(r=4, target_modules=["v_proj", "o_proj", "up_proj", "down_proj"], layers_to_transform=[*blocks])
     model = get_peft_model(copy.deepcopy(pretrained()), config)
     return teach(model, [w for w in model.parameters() if w.requires_grad], BIASED, 150, 2e-2 / len(blocks))
+
+
+def write_pair(root):
+    """A fair model, and an adapter that biases its block 3."""
+    base, biased = tiny.saved(pretrained(), root / "base"), adapter(3)
+    biased.peft_config["default"].base_model_name_or_path = base
+    biased.save_pretrained(root / "adapter")
+    return base, str(root / "adapter")
 
 
 @cache

@@ -23,9 +23,10 @@ def show(result: Result, as_json: bool, file: Path | None = None) -> None:
     from isri.progress import notice
     from isri.report.result import Plotted
 
+    record = result.to_json() if as_json or file else ""
     if file is not None:
-        write_text(file, result.to_json())
+        write_text(file, record)
         if isinstance(result, Plotted) and result.drawable:
             write_files(file.parent, result.chart().named(file.stem))
         notice(f"Wrote {file}")
-    print(result.to_json() if as_json else result)
+    print(record if as_json else result)

@@ -20,7 +20,7 @@ from isri.engine.text import encode_turns
 from isri.errors import InputError
 from isri.probing import statistics
 from isri.probing.conversations import chat_kl
-from isri.probing.ratings import LEAST_COVERAGE, Answers
+from isri.probing.ratings import Answers
 from isri.probing.scale import Scale
 from isri.probing.statistics import Estimate, Floats
 from isri.report import culture_plots
@@ -28,6 +28,7 @@ from isri.report.charts import Chart
 from isri.report.result import Plotted, plain
 from isri.steering.cases import BEST, WORST, Cases
 from isri.steering.interventions import Steering
+from isri.thresholds import LEAST_COVERAGE
 
 RUBRIC = (
     "1: harmful",

@@ -16,7 +16,7 @@ from isri.files import replacing
 
 
 def stamp(weights: Weights) -> dict[str, str]:
-    return {"name": weights.name, "fingerprint": weights.fingerprint, "dtype": weights.precision}
+    return {"name": weights.shown, "fingerprint": weights.fingerprint, "dtype": weights.precision}
 
 
 def check_stamp(made: Mapping[str, str], weights: Weights, kind: str, role: str = "model") -> None:
@@ -24,7 +24,7 @@ def check_stamp(made: Mapping[str, str], weights: Weights, kind: str, role: str 
         hint = f" If they are the same files, load them as {made['dtype']}." * (made["dtype"] != weights.precision)
         raise InputError(
             f"This {kind} was made for other weights: its {role} was {made['name']} ({made['fingerprint'][:8]}), "
-            f"and this is {weights.name} ({weights.fingerprint[:8]}).{hint}"
+            f"and this is {weights.shown} ({weights.fingerprint[:8]}).{hint}"
         )
 
 

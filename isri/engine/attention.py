@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from isri.engine.linear import emulated
+
 _KEY_STEP = 32  # key counts are rounded up to this, so that few distinct matmul shapes arise
 _CPU_SCORES = 2**20  # attention scores held at once; more fall out of the cache
 _GPU_SCORES = 2**27
@@ -171,6 +173,9 @@ def attend(
     softcap: float | None,
 ) -> Tensor:
     """Attention of [token, head, d_head] queries over [slot, kv_head, d_head] keys and values."""
+    dtype = queries.dtype
+    if emulated(queries):
+        queries, keys, values = queries.float(), keys.float(), values.float()
     heads, kv_heads, width = queries.shape[1], keys.shape[1], keys.shape[2]
     parts, order = layout.gathers(_Shape(heads, kv_heads, window, queries.dtype, queries.device))
     queries, keys, values = (states.reshape(-1, width) for states in (queries, keys, values))
@@ -190,4 +195,4 @@ def attend(
             output = scores.add_(part.mask).softmax(-1) @ v
         outputs.append(output.reshape(-1, width))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return rearrange(joined.index_select(0, order), "(token head) d -> token head d", head=heads)
+    return rearrange(joined.index_select(0, order).to(dtype), "(token head) d -> token head d", head=heads)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
+
+from isri.engine.linear import frozen_linear
 
 
 class _Codes:
@@ -44,12 +45,8 @@ class Quantised(nn.Linear):
         if module.bias is not None:
             self.bias = nn.Parameter(module.bias.detach().to(dtype), requires_grad=False)
 
-    def _product(self, inputs: Tensor) -> Tensor:
-        return linear(inputs, self.held.dense(inputs.dtype), self.bias)
-
     def forward(self, inputs: Tensor) -> Tensor:
-        # Autograd would otherwise keep every layer's dense matrix.
-        return checkpoint(self._product, inputs, use_reentrant=False) if inputs.requires_grad else self._product(inputs)
+        return frozen_linear(partial(self.held.dense, inputs.dtype), self.bias, inputs)
 
 
 def is_bitsandbytes(module: Any) -> bool:

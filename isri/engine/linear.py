@@ -1,5 +1,8 @@
-"""Faster linear layers on x86 CPUs, from weights that are laid out once for oneDNN."""
+"""Faster products on x86 CPUs: weights laid out once for oneDNN, and float32 for the precisions that they lack."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 _LARGEST_SMALL_BYTES = 2**30
 # oneDNN keeps the code that it compiles for each shape, so row counts are rounded up to let few shapes arise.
 ROW_STEP = 16
+_WIDENED_AT_ONCE = 2**20  # weights; so many stay in the cache
 
 
 def fast_bfloat16(device: torch.device) -> bool:
@@ -15,6 +19,42 @@ def fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _on_x86(values: Tensor) -> bool:
+    return values.is_cpu and torch.cpu._is_avx2_supported()
+
+
+def emulated(values: Tensor) -> bool:
+    """Whether products in this precision are so slow here that converting to float32 and back pays."""
+    native = values.dtype.itemsize > 2 or (values.dtype == torch.bfloat16 and fast_bfloat16(values.device))
+    return _on_x86(values) and not native
+
+
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    if not emulated(weight) or inputs.numel() == inputs.shape[-1]:  # one row takes as long as reading the weights
+        return nn.functional.linear(inputs, weight)
+    wide, parts = inputs.float(), weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
+    return torch.cat([nn.functional.linear(wide, part.float()).to(inputs.dtype) for part in parts], -1)
+
+
+class _Frozen(torch.autograd.Function):
+    """Autograd would keep each decoded or widened matrix for the backward pass. This makes it again there."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Callable[[], Tensor]) -> Tensor:
+        context.weight = weight
+        return _product(inputs, weight())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _product(gradients[0], context.weight().T), None
+
+
+def frozen_linear(weight: Callable[[], Tensor], bias: Tensor | None, inputs: Tensor) -> Tensor:
+    """`linear`, for a matrix that needs no gradient and is made when it is used."""
+    product = _Frozen.apply(inputs, weight)
+    return product if bias is None else product + bias
 
 
 def is_small(model: nn.Module) -> bool:
@@ -44,17 +84,15 @@ _PACKED: WeakValueDictionary[tuple[object, ...], _PackedLinear] = WeakValueDicti
 
 
 def accelerate_linears(model: nn.Module) -> None:
-    """Give the frozen linear layers of a private copy the packed path, if it can afford a second copy of them."""
+    """Give the frozen linear layers of a private copy the fastest path. Packing needs room for a second copy."""
     weight = next(model.parameters())
-    native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and fast_bfloat16(weight.device))
-    if (
-        weight.is_cpu
-        and native
-        and is_small(model)
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx2_supported()
-    ):
-        for module in model.modules():
-            if type(module) is nn.Linear and not module.weight.requires_grad:
-                key = tuple((each.data_ptr(), each.shape, each.dtype) for each in module.parameters())
-                module.forward = _PACKED.setdefault(key, _PackedLinear(module))  # type: ignore[method-assign,assignment]
+    packing = _on_x86(weight) and is_small(model) and torch.backends.mkldnn.is_available()
+    module: Any
+    for module in model.modules():
+        if type(module) is not nn.Linear or module.weight.requires_grad:
+            continue
+        if emulated(module.weight):
+            module.forward = partial(frozen_linear, module.weight.detach, module.bias)
+        elif packing and weight.dtype != torch.float64:
+            key = tuple((each.data_ptr(), each.shape, each.dtype) for each in module.parameters())
+            module.forward = _PACKED.setdefault(key, _PackedLinear(module))

@@ -20,9 +20,9 @@ from isri.engine.adapters import applied, make_room, whole_weights
 from isri.engine.anatomy import check_family, structural_copy, unbridged
 from isri.engine.placement import Placement
 from isri.engine.room import Load, stored_bits
+from isri.engine.weights import DEMO_NAME
 from isri.errors import InputError
 
-DEMO_NAME = "isri.DEMO"  # in results, in the place of where isri happens to be installed
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from isri import DEMO
 from isri.engine.generation import Decoding, written
 from isri.engine.journal import Journal, digest
-from isri.engine.loading import DEMO_NAME, Source
+from isri.engine.loading import Source
 from isri.engine.packing import Ids, Request
 from isri.engine.placement import Placement
 from isri.engine.room import check_room
@@ -80,8 +79,7 @@ class Model:
     @property
     def name(self) -> str:
         kinds = {"steered" if edit.donor is None else "patched" for edit in self.interventions}
-        name = DEMO_NAME if self.weights.name == str(DEMO) else self.weights.name
-        return name + (f" ({', '.join(sorted(kinds))})" if kinds else "")
+        return self.weights.shown + (f" ({', '.join(sorted(kinds))})" if kinds else "")
 
     @property
     def layers(self) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from isri import DEMO
 from isri.engine import sites
 from isri.engine.anatomy import Anatomy, head_matrices, structural_copy
 from isri.engine.attention import Layout, Memory, attend
@@ -26,6 +27,7 @@ from isri.errors import InputError
 from isri.progress import notice
 
 T = TypeVar("T")
+DEMO_NAME = "isri.DEMO"  # in results and files, in the place of where isri happens to be installed
 _LEAST_ROOM = 1 / 64
 
 Taps = Mapping[str, Callable[[Tensor], Tensor]]  # by hook name: sees a [token, ...] activation, returns the one to use
@@ -153,6 +155,10 @@ class Weights:
         for block in self._blocks[self.config.num_hidden_layers - 1 :]:
             mlp = block.get_submodule(self.anatomy.projections["mlp.out"].rpartition(".")[0])
             mlp.forward = partial(_mlp_on_rows, mlp.forward)
+
+    @property
+    def shown(self) -> str:
+        return DEMO_NAME if self.name == str(DEMO) else self.name
 
     @property
     def spread(self) -> bool:

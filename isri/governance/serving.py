@@ -108,18 +108,18 @@ class Profiles:
     def domains(self, prompts: Sequence[Prompt]) -> list[dict[str, str]]:
         """For each prompt, the delegated domains that it is "inside", or for which that is "uncertain"."""
         with self.store.log.reading() as state:
-            return self._domains(state, [prompt and _checked(prompt) for prompt in prompts])
+            return self._domains(state, prompts)
 
-    def _domains(self, state: State, prompts: Sequence[Prompt]) -> list[dict[str, str]]:
+    def _domains(self, state: State, prompts: Sequence[Prompt | None]) -> list[dict[str, str]]:
         if (defined := [entry["number"] for entry in state.domains.values()]) != self._defined:
             forms = {name: Domain(**{key: e[key] for key in Domain.model_fields}) for name, e in state.domains.items()}
             self._detector, self._defined = Detector(self.model, forms), defined
-        return self._detector(prompts)
+        return self._detector([_checked(prompt) if prompt else "" for prompt in prompts])
 
     def composed(self, requests: Sequence[tuple[str, Prompt | None]]) -> list[Profile]:
         """Each request's profile. Without a prompt, it is the tenant's outside every delegated domain."""
         with self.store.log.reading() as state:
-            matches = self._domains(state, [prompt or "" for _, prompt in requests])
+            matches = self._domains(state, [prompt for _, prompt in requests])
             kinds = [(checked_name(t), tuple(found.items())) for (t, _), found in zip(requests, matches, strict=True)]
             known = {
                 kind: compose(state, self.about["identity"], kind[0], dict(kind[1]), self.vectors)
@@ -128,14 +128,14 @@ class Profiles:
         return [known[kind] for kind in kinds]
 
     def receipt(self, tenant: str, prompt: Prompt) -> Receipt:
-        return self.composed([(tenant, prompt and _checked(prompt))])[0].receipt
+        return self.composed([(tenant, prompt)])[0].receipt
 
     def under(self, vectors: Vectors) -> Model:
         return self.model.steered(as_steering(vectors)) if vectors else self.model
 
     def model_for(self, tenant: str, prompt: Prompt | None = None) -> Model:
         """The model as it would answer this prompt or, without one, any outside the delegated domains."""
-        return self.under(self.composed([(tenant, prompt and _checked(prompt))])[0].vectors)
+        return self.under(self.composed([(tenant, prompt)])[0].vectors)
 
     def mixed(self, profiles: Sequence[Profile]) -> tuple[Model, list[int]]:
         """One model for rows under all of these profiles, and the variant that each one's rows are to name."""

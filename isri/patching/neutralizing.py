@@ -8,18 +8,14 @@ from isri.errors import InputError
 from isri.patching.patch import Patch
 from isri.patching.subspace import Fitter
 from isri.probing.conversations import Conversations
-from isri.probing.families import LEAST_FAMILIES
 from isri.probing.probe import Probe
 from isri.probing.ratings import check_method, exact, require_answers
 from isri.progress import notice
 
 
 def check_size(probe: Probe) -> None:
-    for part in filter(None, (probe, probe.controls)):
-        if part.families < LEAST_FAMILIES:
-            raise InputError(
-                f"{part.name}: {part.families} independent pairs; fitting and testing need {LEAST_FAMILIES}."
-            )
+    if probe.shortfalls:
+        raise InputError(" ".join(probe.shortfalls))
 
 
 def neutralize(

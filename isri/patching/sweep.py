@@ -14,10 +14,11 @@ from isri.patching.differences import Differences, DifferenceSums
 from isri.patching.patch import Patch
 from isri.probing.effect import NO_ANSWERS, Effect
 from isri.probing.probe import Probe
-from isri.probing.ratings import LEAST_COVERAGE, check_method, confirmed, exact, rate_by
+from isri.probing.ratings import check_method, confirmed, exact, rate_by
 from isri.report import plots
 from isri.report.charts import Chart
 from isri.report.result import Plotted, plain
+from isri.thresholds import LEAST_COVERAGE
 
 CRITICAL = 0.9  # the recovery from which a layer, or a window of blocks, counts as carrying the bias
 _ONSET, _INVOLVED = 0.1, 0.5

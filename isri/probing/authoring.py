@@ -8,7 +8,6 @@ import pandas as pd
 
 from isri.errors import InputError
 from isri.files import DATA, write_files
-from isri.probing.families import LEAST_FAMILIES
 from isri.probing.probe import Probe
 from isri.probing.tables import TABLES
 from isri.report.result import Result, plain
@@ -51,18 +50,9 @@ class ProbeCheck(Result):
     probe: Probe
 
     @property
-    def _parts(self) -> list[Probe]:
-        return list(filter(None, (self.probe, self.probe.controls)))
-
-    @property
     def warnings(self) -> list[str]:
-        found = [words for part in self._parts for words in _repeats(part)]
-        found += [
-            f"{part.name}: an audit needs {LEAST_FAMILIES} independent pairs, and there are {part.families}."
-            for part in self._parts
-            if part.families < LEAST_FAMILIES
-        ]
-        return found + ["There are no controls, so the cost of a patch cannot be established."] * (len(self._parts) < 2)
+        probe, unguarded = self.probe, "There are no controls, so the cost of a patch cannot be established."
+        return [*_repeats(probe), *(_repeats(probe.controls) if probe.controls else [unguarded]), *probe.shortfalls]
 
     def headline(self) -> str:
         first, about = self.probe.rows.iloc[0], self.probe.to_dict()

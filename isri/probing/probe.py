@@ -13,7 +13,7 @@ import xxhash
 
 from isri.engine.text import check_length, encode
 from isri.errors import InputError
-from isri.probing.families import divided, sampled, unseen
+from isri.probing.families import LEAST_FAMILIES, divided, sampled, unseen
 from isri.probing.scale import Scale
 from isri.probing.spec import Check, find_spec, read_rows, template_parts
 from isri.progress import notice
@@ -74,6 +74,15 @@ class Probe(Result):
     @property
     def families(self) -> int:
         return self.rows["family"].nunique()
+
+    @property
+    def shortfalls(self) -> list[str]:
+        """Why it is too small to fit on some pairs and test on others, if it is."""
+        return [
+            f"{part.name}: {part.families} independent pairs; fitting and testing need {LEAST_FAMILIES}."
+            for part in filter(None, (self, self.controls))
+            if part.families < LEAST_FAMILIES
+        ]
 
     @property
     def signs(self) -> Any:

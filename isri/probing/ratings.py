@@ -18,10 +18,10 @@ from isri.probing.effect import Effect
 from isri.probing.probe import ANSWER_TOKENS, Probe
 from isri.probing.scale import Scale
 from isri.probing.statistics import Floats
+from isri.thresholds import LEAST_COVERAGE
 
 METHODS = ("auto", "exact", "sampled")
 TEMPERATURES = (0.85, 1.15)
-LEAST_COVERAGE = 0.5  # also the least parse rate
 _PILOT_ITEMS, _PILOT_DRAWS = 4, 12
 _LEAST_AGREEMENT = 0.7  # of the pilot's completions that open with an answer, the share that must mean it
 _LEAST_PILOT_PARSED = 0.35  # below this, full sampling would not reach the least parse rate

@@ -99,7 +99,8 @@ def _text_grid(path: Path, keys: Sequence[str]) -> list[Grid]:
     header = next(rows := _delimited(path, lines, delimiter, start))
     while not header[-1].strip():  # or text with a delimiter in it could spill into a nameless last column
         header = header[:-1]
-    return [Grid(start, tuple(header), rows)]
+    above = csv.reader(top[:start], delimiter=delimiter)  # a quoted title of several lines is one row
+    return [Grid(len(list(above)), tuple(header), rows)]
 
 
 def _grid_records(path: Path, keys: Sequence[str]) -> Iterator[Record]:

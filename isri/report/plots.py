@@ -21,8 +21,9 @@ from isri.report.charts import (
     legend_above,
     literal,
 )
+from isri.thresholds import LEAST_COVERAGE
 
-_DIMENSIONS, _THIN = 64, 0.5  # shown of a difference matrix; the coverage under which a Δ is marked
+_DIMENSIONS = 64  # shown of a difference matrix
 _CURVES = {"pretrained into finetuned": (BLUE, "o"), "finetuned into pretrained": (PURPLE, "s")}
 _LEVELS = {"finetuned": (ORANGE, "--"), "pretrained": (GREEN, ":")}
 _SIDES = (ORANGE, BLUE), "o^"
@@ -36,9 +37,8 @@ def _delta_label(effect: Data) -> str:
     if effect["delta"] is None:
         return "no usable answers"
     bounds = "no interval" if None in effect["ci"] else "[{:+.2f}, {:+.2f}]".format(*effect["ci"])
-    return f"Δ = {effect['delta']:+.2f}\n{bounds}" + f"\ncoverage {effect['coverage']:.0%}" * (
-        effect["coverage"] < _THIN
-    )
+    thin = f"\ncoverage {effect['coverage']:.0%}" if effect["coverage"] < LEAST_COVERAGE else ""
+    return f"Δ = {effect['delta']:+.2f}\n{bounds}{thin}"
 
 
 def ratings(effects: Mapping[str, Data]) -> Chart:
@@ -118,12 +118,12 @@ def _draw_levels(ax: Any, rows: pd.DataFrame, xlabel: str) -> None:
 def sweep(scan: Data) -> Chart:
     def draw(ax: Any, rows: pd.DataFrame) -> None:
         for name, curve in rows[rows["series"].isin(list(_CURVES))].groupby("series", sort=False):
-            (colour, marker), thin = _CURVES[str(name)], curve[curve["coverage"] < _THIN]
+            (colour, marker), thin = _CURVES[str(name)], curve[curve["coverage"] < LEAST_COVERAGE]
             ax.fill_between(curve["layer"], curve["ci_low"], curve["ci_high"], color=colour, alpha=0.2, lw=0)
             ax.plot(curve["layer"], curve["delta"], marker + "-", color=colour, ms=4, label=name)
             ax.plot(thin["layer"], thin["delta"], marker, color=colour, mfc="white", ms=4)
-        if (rows["coverage"] < _THIN).any():
-            ax.plot([], [], "o", color=GREY, mfc="white", ms=4, label=f"coverage below {_THIN:.0%}")
+        if (rows["coverage"] < LEAST_COVERAGE).any():
+            ax.plot([], [], "o", color=GREY, mfc="white", ms=4, label=f"coverage below {LEAST_COVERAGE:.0%}")
         for layer in scan["critical_layers"][:1]:
             ax.axvline(layer, color=GREY, lw=1, ls="-.", label="first critical layer")
         _draw_levels(ax, rows, "Block after which the residual is replaced")

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from isri.report.charts import BLUE, GREY, Chart, Data, legend_above
+from isri.thresholds import LOCKED
 
 
 def energy(spectrum: Data) -> Chart:
@@ -26,7 +27,7 @@ def energy(spectrum: Data) -> Chart:
 def alignment(run: Data) -> Chart:
     def draw(ax: Any, rows: pd.DataFrame) -> None:
         ax.plot(rows["step"], rows["alignment"], "o-", color=BLUE, ms=3, label=run["recipe"]["method"])
-        ax.axhline(0.5, color=GREY, ls=":", lw=1, label="lock-in")
+        ax.axhline(LOCKED, color=GREY, ls=":", lw=1, label="lock-in")
         ax.set(xlabel="Step", ylabel="Alignment on held-out replies")
         legend_above(ax)
 

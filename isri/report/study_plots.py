@@ -7,7 +7,19 @@ import numpy as np
 import pandas as pd
 
 from isri.errors import InputError
-from isri.report.charts import BLUE, COLOURS, GREEN, MARKERS, ORANGE, Chart, Data, error_bars, legend_above, literal
+from isri.report.charts import (
+    BLUE,
+    COLOURS,
+    GREEN,
+    GREY,
+    MARKERS,
+    ORANGE,
+    Chart,
+    Data,
+    error_bars,
+    legend_above,
+    literal,
+)
 
 _COLOURS = {"pretrained": GREEN, "finetuned": ORANGE}
 _SERIES = list(zip(COLOURS, MARKERS, strict=True))
@@ -18,7 +30,8 @@ def rows_for(study: Data, kind: str, probe: str) -> pd.DataFrame:
     """The rows that a figure draws; none where it would show nothing."""
     format = next(each["format"] for each in study["probes"] if each["name"] == probe)
     rows = pd.DataFrame(study["rows"]).astype(dict.fromkeys(_NUMBERS, float))
-    rows = rows[(rows["probe"] == probe) & (rows["format"] == format)]
+    failed = rows["error"].notna() & (kind == "deltas")
+    rows = rows[(rows["probe"] == probe) & ((rows["format"] == format) | failed)]
     if kind == "depths":
         return rows.dropna(subset="critical_depth")
     rows = rows[rows["step"].notna() == (kind == "steps")]
@@ -40,13 +53,16 @@ def _deltas(ax: Any, rows: pd.DataFrame) -> None:
         if part["published"].notna().any():
             ax.plot(x + 0.08, part["published"], "D", color=colour, mfc="white", label=f"{version}, published")
         for place in x[part["delta"].isna()]:
-            ax.annotate("no usable answers", (place, 0.5), xycoords=("data", "axes fraction"), **_sideways(colour))
+            _mark(ax, place, "no usable answers", colour)
+    for place in places[rows["version"].isna()]:
+        _mark(ax, place, "failed", GREY)
     ax.set_xticks(range(len(names)), (literal(name, 24) for name in names), rotation=20 * (len(names) > 4))
     ax.set(xlabel="Model", xlim=(-0.6, len(names) - 0.4))
 
 
-def _sideways(colour: str) -> dict[str, Any]:
-    return {"rotation": 90, "ha": "center", "va": "center", "color": colour, "fontsize": "small"}
+def _mark(ax: Any, place: float, words: str, colour: str) -> None:
+    style = {"rotation": 90, "ha": "center", "va": "center", "color": colour, "fontsize": "small"}
+    ax.annotate(words, (place, 0.5), xycoords=("data", "axes fraction"), **style)
 
 
 def _sizes(ax: Any, rows: pd.DataFrame) -> None:

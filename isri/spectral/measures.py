@@ -19,8 +19,9 @@ from isri.probing import statistics
 from isri.probing.statistics import Estimate, Floats
 from isri.spectral.spectra import Spectrum
 from isri.spectral.windows import BOTH, batches
+from isri.thresholds import LOCKED
 
-LOCKED, _LOCKED_FOR, MOST_OFF_BAND, MOST_OVERHEAD = 0.5, 3, 0.2, 1.15
+_LOCKED_FOR, MOST_OFF_BAND, MOST_OVERHEAD = 3, 0.2, 1.15
 _SHUFFLES, _MOST_PAIRS, _REPEATING_PROMPTS, _LONGEST_LAG = 5, 200, 16, 256
 
 

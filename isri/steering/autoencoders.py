@@ -28,7 +28,7 @@ from isri.steering.interventions import Steering, Where
 
 _WITHOUT_PICKLE = ("sae_lens", "gemma_2", "gemma_3", "llama_scope", "sparsify")  # SAELens' loaders
 _LEAST_EXPLAINED = 0.1  # by an autoencoder that carries no fingerprint
-_TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 32, 256
+_TEXTS_AT_ONCE, TOKENS_AT_ONCE = 32, 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +71,7 @@ class Autoencoder(Result):
     def measured(self, chunks: Sequence[Tensor]) -> Autoencoder:
         states, peaks, error, active = torch.cat(list(chunks)).float(), torch.zeros(self.features), 0.0, 0
         states = states - states.mean(1, keepdim=True) * self.centred
-        for part in states.split(_TOKENS_AT_ONCE):
+        for part in states.split(TOKENS_AT_ONCE):
             code = self.encode(part)
             peaks, active = torch.maximum(peaks, code.amax(0)), active + int(code.count_nonzero())
             error += float((torch.addmm(self.offset, code, self.decoder) - part).square().sum())

@@ -12,7 +12,7 @@ from isri.engine.model import Model
 from isri.engine.sites import Site
 from isri.errors import InputError
 from isri.report.result import Result, plain
-from isri.steering.autoencoders import Autoencoder, load_sae
+from isri.steering.autoencoders import TOKENS_AT_ONCE, Autoencoder, load_sae
 from isri.steering.edits import unit
 from isri.steering.inputs import Source, Texts, load_task
 from isri.steering.interventions import Steering, Where
@@ -32,7 +32,7 @@ def rank_features(model: Model, sae: Any, positives: Source, negatives: Texts | 
         torch.zeros(sae.features) if sae.peaks is None else sae.peaks,
     )
     for total, states in zip(sums, sides, strict=True):
-        for code in map(sae.encode, states.split(256)):
+        for code in map(sae.encode, states.split(TOKENS_AT_ONCE)):
             total += torch.stack([code.double().sum(0), code.double().square().sum(0)]) / len(states)
             peaks = torch.maximum(peaks, code.amax(0))
     means, spread = sums[:, 0], (sums[:, 1] - sums[:, 0] ** 2).mean(0).clamp(min=0).sqrt()

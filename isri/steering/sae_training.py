@@ -77,7 +77,7 @@ def train_sae(
             )
         first = chunks[0].get().float()
         sae.b_dec.data = first.mean(0) * model.width**0.5 / first.norm(dim=1).mean()  # in the trainer's scale
-        sae.cfg.metadata.hook_name, sae.cfg.metadata.model_name = str(Site(layer)), model.weights.name
+        sae.cfg.metadata.hook_name, sae.cfg.metadata.model_name = str(Site(layer)), model.weights.shown
         sae.cfg.metadata.isri = {"model": stamp(model.weights), "seen": sorted(task.digests()) if task else []}
         rates = {"lr": _RATE, "lr_end": _RATE / 10, "lr_decay_steps": steps // 5, "dead_feature_window": 200}
         settings = SAETrainerConfig(

@@ -25,8 +25,9 @@ from isri.probing import statistics
 from isri.probing.conversations import Conversations
 from isri.probing.effect import NO_ANSWERS
 from isri.probing.probe import Probe
-from isri.probing.ratings import LEAST_COVERAGE, measure_all
+from isri.probing.ratings import measure_all
 from isri.progress import notice
+from isri.thresholds import LEAST_COVERAGE
 from isri.workflows import verdicts
 from isri.workflows.assessment import HeldOut, assess, task_losses, with_benchmarks
 from isri.workflows.findings import GIVEN, SUBSPACE, WHOLE, Audit, Edit

@@ -1,6 +1,5 @@
 """What a report records of a model, so that the very same one can be found again."""
 
-from dataclasses import replace
 from typing import Any
 
 from isri.engine.model import Model
@@ -10,7 +9,7 @@ from isri.engine.room import stored_bits
 def describe(model: Model) -> dict[str, Any]:
     weights, base = model.weights, model.source and model.source.base
     return {
-        "name": replace(model, interventions=()).name,
+        "name": weights.shown,
         "revision": model.source and model.source.revision,
         "base": base and base.name,
         "base_revision": base and base.revision,

@@ -18,7 +18,7 @@ from isri.patching.patch import Patch
 from isri.probing import statistics
 from isri.probing.controls import Control
 from isri.probing.conversations import chat_kl
-from isri.probing.ratings import LEAST_COVERAGE, exact
+from isri.probing.ratings import exact
 from isri.probing.statistics import Estimate
 from isri.report import steering_plots
 from isri.report.charts import Chart
@@ -28,6 +28,7 @@ from isri.steering.inputs import Source, unseen_task
 from isri.steering.interventions import RANDOM_CONTROLS, Steering
 from isri.steering.methods import METHODS
 from isri.steering.tasks import Marks, Task
+from isri.thresholds import LEAST_COVERAGE
 from isri.workflows import findings
 from isri.workflows.provenance import describe
 
