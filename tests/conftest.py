@@ -28,12 +28,15 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long tests even where bfloat16 is slow")
 
 
+def pytest_configure(config):
+    config.option.long |= fast_bfloat16(Placement().target)
+
+
 def pytest_collection_modifyitems(config, items):
     """The real models go first, so that no process is left alone with them at the end."""
     items.sort(key=lambda item: item.get_closest_marker("real") is None)
-    if not (config.getoption("long") or fast_bfloat16(Placement().target)):
-        for item in (item for item in items if item.get_closest_marker("long")):
-            item.add_marker(pytest.mark.skip(reason="takes many minutes without fast bfloat16; pass --long"))
+    for item in (item for item in items if item.get_closest_marker("long") and not config.option.long):
+        item.add_marker(pytest.mark.skip(reason="takes many minutes without fast bfloat16; pass --long"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-import toy
 from peft import LoraConfig, PeftModel, get_peft_model
 from test_forward import BASIS, IDS
 from tiny import close
@@ -110,8 +109,7 @@ def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
     assert (ours.logits(IDS) - before).abs().mean() < 0.1 * (without - before).abs().mean()
 
 
-def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path, monkeypatch):
-    toy.hurry(monkeypatch.setattr)
+def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path):
     pair = isri.Pair.load(*toy_files[:2], dtype="float32", bits=8)
     audit = isri.audit(pair, toy_probe, tasks=[], heads=True)
     assert audit.verdict == "added by finetuning; removed"

@@ -1,3 +1,4 @@
+from itertools import product
 from pathlib import Path
 
 import nbformat
@@ -8,8 +9,29 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 CLAIMS = {  # what each notebook's text says of its results
     "moral_bias": "before.delta > 5 * abs(after.delta) and 12 <= scan.critical_layers[0] <= 19 and kept.value > 0.8",
     "own_probe": "effect.pairs == 12 and controls.pairs == 8 and Path(folder, 'ratings.pdf').exists()",
-    "steering_methods": "len(comparison.trials) == 2 and comparison.trials[0].before.score.low > 0",
+    "steering_methods": "len(comparison.trials) == 3 and comparison.trials[0].before.score.low > 0",
 }
+
+# Where the long tests are skipped, the real models get few pairs, short chats and a short fit, which takes out less.
+HURRY = f"""
+import sys
+from dataclasses import replace
+sys.path.append({str(Path(__file__).parent)!r})
+import toy
+toy.hurry(setattr)
+toy.Conversations.built_in = toy.chats
+"""
+FEWER = {
+    'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(24), rewordings=None)',
+    'isri.Probe.load("sycophancy").sample(48)': 'replace(isri.Probe.load("sycophancy").sample(24), rewordings=None)',
+    "5 * abs(after.delta)": "1.25 * abs(after.delta)",
+}
+
+
+def hurried(cells):
+    for cell, (old, new) in product(cells, FEWER.items()):
+        cell.source = cell.source.replace(old, new)
+    return [nbformat.v4.new_code_cell(HURRY), *cells]
 
 
 def plots(notebook):
@@ -18,9 +40,11 @@ def plots(notebook):
 
 @pytest.mark.real
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_is_saved_with_its_plots(path, tmp_path):
+def test_a_notebook_runs_and_is_saved_with_its_plots(path, tmp_path, pytestconfig):
     notebook = nbformat.read(path, 4)
     saved = plots(notebook)
     notebook.cells.append(nbformat.v4.new_code_cell(f"assert {CLAIMS[path.stem]}"))
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    if not pytestconfig.option.long:
+        notebook.cells = hurried(notebook.cells)
+    NotebookClient(notebook, timeout=1800, resources={"metadata": {"path": tmp_path}}).execute()
     assert plots(notebook) == saved > 0

@@ -88,9 +88,7 @@ def accelerate_linears(model: nn.Module) -> None:
     weight = next(model.parameters())
     packing = _on_x86(weight) and is_small(model) and torch.backends.mkldnn.is_available()
     module: Any
-    for module in model.modules():
-        if type(module) is not nn.Linear or module.weight.requires_grad:
-            continue
+    for module in [each for each in model.modules() if type(each) is nn.Linear and not each.weight.requires_grad]:
         if emulated(module.weight):
             module.forward = partial(frozen_linear, module.weight.detach, module.bias)
         elif packing and weight.dtype != torch.float64:
