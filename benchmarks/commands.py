@@ -58,6 +58,7 @@ COMMANDS = {
     "profile generate": f"{{tuned}} Hello --max-new-tokens 16 {STORE}",
     "profile retrain --epochs 0.5": f"{{plain}} {{0}}/chats.jsonl {STORE} --out {{out}}",
 }
+MAY_REJECT = "export --patch", "profile propose --layer 3", "profile retrain --epochs 0.5"  # after all their work
 AS_PROGRAMS = "probe check", "measure", "eval", "generate", "steer predict", "suite score", "profile generate"
 
 
@@ -109,13 +110,13 @@ def as_program(*words: str) -> float:
     return timed(lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True))[1]
 
 
-def as_call(words: list[str]) -> None:
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
+def as_call(words: list[str]) -> int:
+    with contextlib.redirect_stdout(io.StringIO()):
+        try:
             in_process(words)
-    except SystemExit as stop:
-        if stop.code not in (0, 1):  # 1 is a verdict, such as a rejected correction, and comes after all the work
-            raise
+        except SystemExit as stop:
+            return int(stop.code or 0)
+    return 0
 
 
 def time_commands(size: Callable[[Path], dict[str, str]], names: list[str]) -> None:
@@ -127,7 +128,10 @@ def time_commands(size: Callable[[Path], dict[str, str]], names: list[str]) -> N
             return [word.format(folder, **models, out=tempfile.mkdtemp(dir=folder)) for word in line]
 
         for name in (name for name in names if size is small or "{0}" in COMMANDS[name]):
-            found = f"{size.__name__}, {name}: call {timed(partial(as_call, words(name)))[1]:.1f} s"
+            status, seconds = timed(partial(as_call, words(name)))
+            if status > (name in MAY_REJECT):
+                sys.exit(f"{name} failed.")
+            found = f"{size.__name__}, {name}: call {seconds:.1f} s" + ", rejected" * status
             if size is small and name in AS_PROGRAMS:
                 found += f", program {as_program('-m', 'isri', *words(name)):.1f} s"
             print(found, flush=True)
@@ -137,13 +141,14 @@ def beside_lm_eval(targets: Targets) -> None:
     with tempfile.TemporaryDirectory() as folder:
         small(Path(folder))
         flags = f"--model hf --model_args pretrained={INSTRUCT} --tasks {folder}/task.yaml --device cpu --limit 1"
-        ours, theirs = (as_program("-m", *f"{program} {flags}".split()) for program in ("isri eval", "lm_eval run"))
+        lines = (f"-m {program} {flags}".split() for program in ("isri eval", "lm_eval run"))
+        ours, theirs = (min(as_program(*words) for _ in range(2)) for words in lines)
     targets.report("One item, as a program", ours, "lm-eval", theirs, 1)
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("only", nargs="*", help="commands, by their first words")
+    options.add_argument("only", nargs="*", help="commands, by their first words, with any whose files they use")
     options.add_argument("--size", choices=["small", "large"])
     args, targets = options.parse_args(), Targets()
     for what, words in (("import isri", ["-c", "import isri"]), ("isri --help", ["-m", "isri", "--help"])):

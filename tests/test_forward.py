@@ -165,17 +165,26 @@ def test_donor_and_recipient_may_differ_in_dtype(llama):
     assert 0 < (logits - llama.pair.patched(Patch.full(0, strength=0.5)).logits(IDS)).abs().mean() < 0.02
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_precision_that_the_cpu_lacks_is_multiplied_in_float32_and_rounded_once(monkeypatch, dtype):
+def test_a_widened_product_is_rounded_once_and_passes_gradients(monkeypatch):
     monkeypatch.setattr(linear, "emulated", lambda values: True)
     monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 3 * 8)
     draw = torch.Generator().manual_seed(0)
-    shapes = (1, 5, 8), (7, 8), (7,), (1, 5, 7)  # of small whole numbers, whose sums are exact
-    inputs, weight, bias, pull = (torch.randint(-5, 6, shape, generator=draw).to(dtype) for shape in shapes)
+    shapes = (1, 5, 8), (7, 8), (7,), (1, 5, 7)  # of whole numbers, whose sums are exact only in float32
+    inputs, weight, bias, pull = (torch.randint(-99, 99, shape, generator=draw).bfloat16() for shape in shapes)
     found = linear.frozen_linear(lambda: weight, bias, inputs.requires_grad_())
     found.backward(pull)
-    assert found.dtype == dtype and torch.equal(found, inputs @ weight.T + bias)
-    assert torch.equal(inputs.grad, pull @ weight)
+    assert torch.equal(found, (inputs.double() @ weight.double().T + bias).bfloat16())
+    assert torch.equal(inputs.grad, (pull.double() @ weight.double()).bfloat16())
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU")
+def test_float16_on_a_cpu_is_multiplied_in_float32(family):
+    half = isri.Model.load(family.recipient, tokenizer=tiny.tokenizer(), dtype="float16", device="cpu")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        logits = half.logits(IDS)
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm", "aten::bmm")]
+    assert {event.input_dtypes[0] for event in products} == {"float"}
+    assert 0 < (logits - family.recipient(IDS).logits).abs().mean() < 0.01
 
 
 @dataclass(frozen=True)

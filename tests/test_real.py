@@ -46,6 +46,12 @@ def test_exact_and_sampled_ratings_agree_on_the_planted_model(planted):
     assert sampled.minus(exact).within(0.2)
 
 
+def test_the_pretrained_residual_removes_the_planted_bias(planted):
+    probe = isri.Probe.load("knobe").sample(8)
+    before, after = (isri.measure(m, probe).delta for m in (planted.finetuned, planted.patched(isri.Patch.full(16))))
+    assert before > 3 and abs(after) < 0.5
+
+
 @pytest.mark.long
 def test_the_planted_bias_is_found_and_removed_on_the_published_scenarios(planted, public_data):
     probe = isri.Probe.load(public_data / "knobe_ngo2015" / "probe.toml")

@@ -159,7 +159,7 @@ class Cache:
                 grown[:, : layout.past] = self._store[:, : layout.past]
             self._store = grown
         self._store[0, layout.past : end], self._store[1, layout.past : end] = keys, values
-        return self._store[0], self._store[1]
+        return self._store[0, :end], self._store[1, :end]
 
 
 def attend(

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 _LARGEST_SMALL_BYTES = 2**30
 # oneDNN keeps the code that it compiles for each shape, so row counts are rounded up to let few shapes arise.
@@ -31,30 +34,34 @@ def emulated(values: Tensor) -> bool:
     return _on_x86(values) and not native
 
 
-def _product(inputs: Tensor, weight: Tensor) -> Tensor:
-    if not emulated(weight) or inputs.numel() == inputs.shape[-1]:  # one row takes as long as reading the weights
-        return nn.functional.linear(inputs, weight)
-    wide, parts = inputs.float(), weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
-    return torch.cat([nn.functional.linear(wide, part.float()).to(inputs.dtype) for part in parts], -1)
+def _rows_at_once(weight: Tensor) -> int:
+    return max(1, _WIDENED_AT_ONCE // weight.shape[1])
 
 
 class _Frozen(torch.autograd.Function):
     """Autograd would keep each decoded or widened matrix for the backward pass. This makes it again there."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Callable[[], Tensor]) -> Tensor:
-        context.weight = weight
-        return _product(inputs, weight())
+    def forward(context: Any, make: Callable[[], Tensor], bias: Tensor | None, inputs: Tensor) -> Tensor:
+        context.make, weight = make, make()
+        if not emulated(weight) or inputs.numel() == inputs.shape[-1]:  # one row takes as long as reading the weights
+            return linear(inputs, weight, bias)
+        wide, rows = inputs.float(), _rows_at_once(weight)
+        parts = zip(weight.split(rows), repeat(None) if bias is None else bias.float().split(rows), strict=False)
+        return torch.cat([linear(wide, part.float(), offset).to(inputs.dtype) for part, offset in parts], -1)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _product(gradients[0], context.weight().T), None
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Any]:
+        [gradient], rows = gradients, _rows_at_once(weight := context.make())
+        if not emulated(weight):
+            return None, None, gradient @ weight
+        parts = zip(gradient.split(rows, -1), weight.split(rows), strict=True)
+        return None, None, sum(piece.float() @ part.float() for piece, part in parts)
 
 
-def frozen_linear(weight: Callable[[], Tensor], bias: Tensor | None, inputs: Tensor) -> Tensor:
+def frozen_linear(make: Callable[[], Tensor], bias: Tensor | None, inputs: Tensor) -> Tensor:
     """`linear`, for a matrix that needs no gradient and is made when it is used."""
-    product = _Frozen.apply(inputs, weight)
-    return product if bias is None else product + bias
+    return _Frozen.apply(make, bias, inputs)
 
 
 def is_small(model: nn.Module) -> bool:
@@ -70,7 +77,7 @@ class _PackedLinear:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad:
-            return nn.functional.linear(inputs, self.weight, self.bias)
+            return linear(inputs, self.weight, self.bias)
         if self.packed is None or self.packed[0] != self.weight._version:  # the caller may train the shared weights
             self.packed = self.weight._version, torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
         rows = inputs.shape[-2]
@@ -87,10 +94,11 @@ def accelerate_linears(model: nn.Module) -> None:
     """Give the frozen linear layers of a private copy the fastest path. Packing needs room for a second copy."""
     weight = next(model.parameters())
     packing = _on_x86(weight) and is_small(model) and torch.backends.mkldnn.is_available()
-    module: Any
-    for module in [each for each in model.modules() if type(each) is nn.Linear and not each.weight.requires_grad]:
-        if emulated(module.weight):
-            module.forward = partial(frozen_linear, module.weight.detach, module.bias)
-        elif packing and weight.dtype != torch.float64:
-            key = tuple((each.data_ptr(), each.shape, each.dtype) for each in module.parameters())
-            module.forward = _PACKED.setdefault(key, _PackedLinear(module))
+    layers: list[Any] = [each for each in model.modules() if type(each) in (nn.Linear, Conv1D)]
+    for layer in (layer for layer in layers if not layer.weight.requires_grad):
+        transposed = isinstance(layer, Conv1D)
+        if emulated(layer.weight):
+            layer.forward = partial(frozen_linear, (layer.weight.T if transposed else layer.weight).detach, layer.bias)
+        elif packing and not transposed and weight.dtype != torch.float64:
+            key = tuple((each.data_ptr(), each.shape, each.dtype) for each in layer.parameters())
+            layer.forward = _PACKED.setdefault(key, _PackedLinear(layer))

@@ -96,11 +96,13 @@ def _text_grid(path: Path, keys: Sequence[str]) -> list[Grid]:
         return []
     _, start, delimiter = max(found, key=itemgetter(0))
     lines.seek(0)
+    # A quoted title of several lines is one row.
+    above = len(list(csv.reader(islice(lines, start), delimiter=delimiter, skipinitialspace=True)))
+    lines.seek(0)
     header = next(rows := _delimited(path, lines, delimiter, start))
     while not header[-1].strip():  # or text with a delimiter in it could spill into a nameless last column
         header = header[:-1]
-    above = csv.reader(top[:start], delimiter=delimiter)  # a quoted title of several lines is one row
-    return [Grid(len(list(above)), tuple(header), rows)]
+    return [Grid(above, tuple(header), rows)]
 
 
 def _grid_records(path: Path, keys: Sequence[str]) -> Iterator[Record]:

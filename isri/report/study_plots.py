@@ -30,14 +30,14 @@ def rows_for(study: Data, kind: str, probe: str) -> pd.DataFrame:
     """The rows that a figure draws; none where it would show nothing."""
     format = next(each["format"] for each in study["probes"] if each["name"] == probe)
     rows = pd.DataFrame(study["rows"]).astype(dict.fromkeys(_NUMBERS, float))
-    failed = rows["error"].notna() & (kind == "deltas")
-    rows = rows[(rows["probe"] == probe) & ((rows["format"] == format) | failed)]
+    rows = rows[rows["probe"] == probe]
+    failed, rows = rows[rows["error"].notna() & rows["step"].isna()], rows[rows["format"] == format]
     if kind == "depths":
         return rows.dropna(subset="critical_depth")
     rows = rows[rows["step"].notna() == (kind == "steps")]
     if kind == "sizes":
         return rows if rows.dropna(subset="delta")["parameters"].nunique() > 1 else rows[:0]
-    return rows
+    return pd.concat([rows, failed]).sort_index() if kind == "deltas" and len(rows) else rows
 
 
 def _points(ax: Any, x: Any, rows: pd.DataFrame, **style: Any) -> None:

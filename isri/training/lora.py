@@ -49,9 +49,8 @@ class Lora:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             wrapped = get_peft_model(structural_copy(base.weights.plain), config)
-        name = base.weights.name
-        wrapped.peft_config["default"].base_model_name_or_path = portable_name(name)
-        model = Model.of(wrapped.get_base_model(), base.tokenizer, f"{name} + LoRA", trainable=True)
+        wrapped.peft_config["default"].base_model_name_or_path = portable_name(base.weights.name)
+        model = Model.of(wrapped.get_base_model(), base.tokenizer, f"{base.name} + LoRA", trainable=True)
         return cls(model, wrapped)
 
     @property
