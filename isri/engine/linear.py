@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
+from math import inf
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -74,13 +75,14 @@ class _PackedLinear:
     def __init__(self, linear: nn.Linear) -> None:
         self.weight, self.bias = linear.weight, linear.bias
         self.packed: tuple[int, Tensor] | None = None
+        # Without AVX-512, the ordinary float32 product is the faster one on many rows.
+        self.most_rows = 256 if self.weight.dtype == torch.float32 and not torch.cpu._is_avx512_supported() else inf
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if inputs.requires_grad:
+        if inputs.requires_grad or (rows := inputs.shape[-2]) > self.most_rows:
             return linear(inputs, self.weight, self.bias)
         if self.packed is None or self.packed[0] != self.weight._version:  # the caller may train the shared weights
             self.packed = self.weight._version, torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)
-        rows = inputs.shape[-2]
         if rows > ROW_STEP and (excess := -rows % ROW_STEP):
             inputs = torch.cat([inputs, inputs[..., :excess, :]], -2)
         return torch.ops.mkldnn._linear_pointwise(inputs, self.packed[1], self.bias, "none", [], "")[..., :rows, :]
