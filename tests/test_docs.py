@@ -1,6 +1,7 @@
 """Every example of the README and the manual. The walk-through and the Ray commands have tests of their own."""
 
 import re
+import shlex
 
 import pytest
 from examples import ROOT, blocks, start_benchmark
@@ -19,7 +20,7 @@ def test_a_pages_examples_run(example, page):
 
 @pytest.mark.parametrize("line", IN_PASSING)
 def test_a_benchmark_that_is_named_in_passing_starts(line):
-    start_benchmark(line.split())
+    start_benchmark(shlex.split(line))
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])

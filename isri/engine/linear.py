@@ -72,8 +72,8 @@ def is_small(model: nn.Module) -> bool:
 
 
 class _PackedLinear:
-    def __init__(self, linear: nn.Linear) -> None:
-        self.weight, self.bias = linear.weight, linear.bias
+    def __init__(self, layer: nn.Linear) -> None:
+        self.weight, self.bias = layer.weight, layer.bias
         self.packed: tuple[int, Tensor] | None = None
         # Without AVX-512, the ordinary float32 product is the faster one on many rows.
         self.most_rows = 256 if self.weight.dtype == torch.float32 and not torch.cpu._is_avx512_supported() else inf
