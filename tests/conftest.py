@@ -14,6 +14,7 @@ import isri
 from isri.cli import main
 from isri.engine.linear import fast_bfloat16
 from isri.engine.placement import Placement
+from isri.engine.weights import Weights
 from isri.probing.conversations import Conversations
 
 pytest_plugins = ["examples", "governed"]
@@ -86,6 +87,13 @@ def toy_probe(toy_files):
 @pytest.fixture(scope="session")
 def toy_patch(toy_pair, toy_probe):
     return isri.neutralize(toy_pair, toy_probe)
+
+
+@pytest.fixture
+def blocks_run(monkeypatch):
+    block, calls = Weights.block, []
+    monkeypatch.setattr(Weights, "block", lambda *arguments: calls.append(1) or block(*arguments))
+    return calls
 
 
 @pytest.fixture

@@ -37,7 +37,6 @@ SMALLER = {  # patterns; a toy has six blocks, and a test no time for long train
     "\\$PAIR": "PRETRAINED FINETUNED",
     "--steps 100\\b": "--steps 10",
     "--out distilled": "--out distilled --steps 2 --max-new-tokens 4",
-    "--steering grief": "--categories grief --steering grief",
     "isri diagnose(?!.*--categories)": "isri diagnose --categories grief",
     "isri diagnose": "isri diagnose --context 128 --thought-tokens 2",
     "steer corpora": "steer corpora --max-new-tokens 8",

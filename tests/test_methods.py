@@ -139,6 +139,15 @@ def test_dso_keeps_within_its_kl_limit(occupations):
     assert 0.002 < divergences(model.steered(found), [model], requests).mean() < 0.025
 
 
+def test_dso_runs_the_unsteered_model_once_a_batch(toy_pair, toy_probe, blocks_run):
+    counts = []
+    for steps in (8, 12):
+        steering.dso(toy_pair.finetuned, toy_probe.sample(4), limit=100, steps=steps)
+        counts.append(len(blocks_run))
+        blocks_run.clear()
+    assert counts[1] - counts[0] == 4 * toy_pair.finetuned.layers
+
+
 def test_dso_follows_a_custom_reward(toy_pair):
     prompts, model = [f"{toy.filler(random.Random(n))}-i\nAnswer:" for n in range(8)], toy_pair.pretrained
     options = {"steps": 25, "rate": 1e-2, "limit": 1, "max_new_tokens": 2, "chat": False}

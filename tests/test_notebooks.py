@@ -19,7 +19,6 @@ from dataclasses import replace
 sys.path.append({str(Path(__file__).parent)!r})
 import toy
 toy.hurry(setattr)
-toy.Conversations.built_in = toy.chats
 """
 FEWER = {
     'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(24), rewordings=None)',

@@ -139,7 +139,6 @@ from pathlib import Path
 import toy
 from isri.cli import main
 
-toy.Conversations.built_in = toy.chats
 toy.hurry(setattr)
 written, replace = [], Path.replace
 def dying(partial, path):
@@ -150,13 +149,6 @@ def dying(partial, path):
 Path.replace = dying
 main(sys.argv[2:])
 """
-
-
-@pytest.fixture
-def blocks_run(monkeypatch):
-    block, calls = Weights.block, []
-    monkeypatch.setattr(Weights, "block", lambda *arguments: calls.append(1) or block(*arguments))
-    return calls
 
 
 def test_a_killed_study_resumes_to_the_same_result(study, folder, tmp_path, blocks_run):

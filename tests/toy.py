@@ -62,9 +62,10 @@ def chats():
 
 
 def hurry(assign):
-    """Fits of few steps, for tests that are not about how well they do. `assign` is a `setattr`."""
+    """Fits of few steps on short chats, for tests that are not about how well they do. `assign` is a `setattr`."""
     assign(subspace, "_ROUNDS", ((1, 12),))
     assign(subspace, "_FINAL_STEPS", 12)
+    assign(Conversations, "built_in", chats)
 
 
 def teach(model, parameters, targets, steps, rate, mask=None):

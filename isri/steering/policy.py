@@ -36,8 +36,19 @@ _OF_A_GROUP, _GROUPS, _PROMPTS, _CHECKED_STEPS = 4, 2, 2, 8
 
 class _Episode(NamedTuple):
     requests: list[Request]
-    # From the lesson and its answers' log-likelihoods: the sampled answers' log-probabilities, and their rewards.
-    outcome: Callable[[Lesson, Tensor], tuple[Tensor, Tensor]]
+    lesson: Lesson
+    # From the log-likelihoods of the lesson's answers: the sampled answers' log-probabilities, and their rewards.
+    outcome: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def _hidden(model: Model, lesson: Lesson) -> Tensor:
+    return Plan([model.output]).run(lesson.pack, lesson.reads.rows)[0]
+
+
+def _lesson(model: Model, requests: list[Request]) -> Lesson:
+    lesson = Lesson.of(requests)
+    lesson.original = _hidden(model, lesson)
+    return lesson
 
 
 @dataclass
@@ -49,6 +60,7 @@ class _OnTask:
     samples: int
     seed: int
     generator: torch.Generator = field(default_factory=torch.Generator)
+    lessons: dict[int, Lesson] = field(default_factory=dict)  # by batch, so that the unsteered model runs each once
 
     @cached_property
     def quiz(self) -> Quiz:
@@ -66,10 +78,13 @@ class _OnTask:
         return [np.flatnonzero(np.isin(self.quiz.pair, pairs)).tolist() for pairs in chosen]
 
     def __call__(self, step: int, steered: Model) -> _Episode:
-        batch, quiz = torch.tensor(self.batches[step % len(self.batches)]), self.quiz
+        index, quiz = step % len(self.batches), self.quiz
+        requests = [quiz.requests[row] for row in self.batches[index]]
+        if index not in self.lessons:
+            self.lessons[index] = _lesson(self.model, requests)
+        rows = torch.tensor(self.batches[index])[self.lessons[index].pack.requests]
 
-        def outcome(lesson: Lesson, likelihood: Tensor) -> tuple[Tensor, Tensor]:
-            rows = batch[lesson.pack.requests]
+        def outcome(likelihood: Tensor) -> tuple[Tensor, Tensor]:
             shares, generator = quiz.shares(likelihood, rows)[0], self.generator.manual_seed((self.seed + step) % 2**63)
             drawn = torch.multinomial(shares.detach(), self.samples, replacement=True, generator=generator)
             rewards = (quiz.worth[rows] / quiz.worth.abs().max()).gather(1, drawn)
@@ -78,13 +93,14 @@ class _OnTask:
                 rewards = -rewards * torch.tensor(np.sign(sides.transform("sum").to_numpy()))[:, None]
             return shares.gather(1, drawn).log(), rewards
 
-        return _Episode([quiz.requests[row] for row in batch], outcome)
+        return _Episode(requests, self.lessons[index], outcome)
 
 
 @dataclass
 class _OnReward:
     """Answers are written freely, and the caller's function rewards them."""
 
+    model: Model
     prompts: list[str]
     encoded: list[list[int]]
     reward: Reward
@@ -105,7 +121,8 @@ class _OnReward:
             raise InputError("The reward function returned a value that is not finite.")
         rewards, starts = torch.tensor(given).view(-1, self.samples), range(0, len(chosen), self.samples)
         requests = [Request(self.encoded[chosen[at]], [answers[at + n] for n in range(self.samples)]) for at in starts]
-        return _Episode(requests, lambda lesson, found: (found.view_as(rewards), rewards[lesson.pack.requests]))
+        lesson = _lesson(self.model, requests)
+        return _Episode(requests, lesson, lambda found: (found.view_as(rewards), rewards[lesson.pack.requests]))
 
 
 def _optimised(
@@ -125,12 +142,11 @@ def _optimised(
     def loss(step: int) -> Tensor:
         nonlocal weight
         steered = model.steered(affine(free))
-        episode = episodes(step, steered)
-        lesson = Lesson.of(episode.requests)
-        recent.append(episode.requests)
-        hidden, original = (Plan([each.output]).run(lesson.pack, lesson.reads.rows)[0] for each in (steered, model))
-        chosen, rewards = episode.outcome(lesson, answer_scores(model, hidden, lesson.reads)[0])
-        drift = divergence(model, hidden, original)
+        requests, lesson, outcome = episodes(step, steered)
+        recent.append(requests)
+        hidden = _hidden(steered, lesson)
+        chosen, rewards = outcome(answer_scores(model, hidden, lesson.reads)[0])
+        drift = divergence(model, hidden, lesson.original)
         weight = min(2 * weight, _MOST_KL_WEIGHT) if drift > limit else max(weight / 2**0.25, _FIRST_KL_WEIGHT)
         gain = ((rewards - rewards.mean(1, keepdim=True)) * chosen).mean()
         return weight * drift + _SPARSITY * free.abs().sum() - gain
@@ -172,7 +188,7 @@ def dso(
     if negatives is not None or isinstance(positives, Task | Probe):
         raise InputError("With a reward, give prompts: a list or a file of them.")
     prompts, allowed = read_texts(positives), checked_budget(budget)
-    encoded = model.encode(prompts, chat=chat)
-    found = _optimised(model, _OnReward(prompts, encoded, reward, samples, max_new_tokens, seed), steps, rate, limit)
+    episodes = _OnReward(model, prompts, model.encode(prompts, chat=chat), reward, samples, max_new_tokens, seed)
+    found = _optimised(model, episodes, steps, rate, limit)
     share = 1.0 if budget is None else affordable(model, lambda share: model.steered(found * share), allowed, seed)
     return (found * share).for_model(model).noting(seed=seed)
