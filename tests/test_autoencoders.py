@@ -47,7 +47,7 @@ def test_clamping_changes_one_coordinate_and_nothing_at_its_own_value():
 def test_features_are_ranked_by_their_standardised_contrast_and_clamped_in_multiples_of_the_peak():
     """Feature 1 differs most, but feature 2 most reliably."""
     sizes = {"A": (9, 2.1), "B": (1, 1.9), "a": (3, 1.1), "b": (1, 0.9)}
-    model = transparent({letter: one * W[1] + two * W[2] for letter, (one, two) in sizes.items()})
+    model = transparent({letter: one * W[1] + two * W[2] - W[0] for letter, (one, two) in sizes.items()})
     ranking = steering.rank_features(model, orthonormal(), ["A", "B"], ["a", "b"])
     assert ranking["feature"].tolist()[0] == 2
     close(
@@ -55,6 +55,8 @@ def test_features_are_ranked_by_their_standardised_contrast_and_clamped_in_multi
     )
     found = steering.clamp(model, ["A", "B"], ["a", "b"], sae=orthonormal(), feature=2, times=3)
     close(residuals(model.steered(found), "b")[-1] @ W[2], 6.3)
+    with pytest.raises(InputError, match="Feature 0 has not been seen to fire"):
+        steering.clamp(model, ["A", "B"], ["a", "b"], sae=orthonormal(), feature=0, times=3)
 
 
 @pytest.mark.parametrize(

@@ -177,3 +177,54 @@ def test_steering_saved_into_an_audits_folder_moves_that_audit_aside_whole(toy_p
         (tmp_path / name).write_text("an audit's")
     isri.steer(toy_pair.finetuned, toy_probe, layer=4).save(tmp_path)
     assert {path.name for path in (tmp_path / "earlier").iterdir()} == names
+
+
+def test_a_gain_counts_only_beyond_that_of_random_directions(toy_pair, toy_probe):
+    model, (fitting, held_out) = toy_pair.finetuned, toy_probe.split()
+    gate = steering.fairsteer(model, fitting, layer=4)
+    trial = isri.judge(model, gate, toy_probe)
+    left = [abs(isri.measure(model.steered(gate.random(n)), held_out, method="exact").delta) for n in range(5)]
+    gains = trial.before.score.value - np.array(left)
+    found = trial.random_gain.value, trial.best_random_gain, trial.beyond_random.value
+    assert found == pytest.approx((gains.mean(), gains.max(), trial.gain.value - gains.mean()), abs=1e-3)
+    for change in ({"beyond_random": Estimate(1, -0.1, 2)}, {"best_random_gain": trial.gain.value}):
+        assert replace(trial, **change).verdict == "no better than a random direction"
+
+
+@pytest.mark.parametrize(("pairs", "verdict"), [(5, "too few pairs to tell"), (6, "steers")])
+def test_a_plain_bias_on_few_pairs_is_never_called_absent(toy_pair, toy_probe, pairs, verdict):
+    model, (fitting, held_out) = toy_pair.finetuned, toy_probe.split()
+    trial = isri.judge(model, steering.fairsteer(model, fitting, layer=4), held_out.sample(pairs))
+    assert trial.verdict.startswith(verdict)
+
+
+@pytest.fixture
+def answers_file(toy_probe, tmp_path):
+    stems = toy_probe.rows["pair_id"].unique()
+    rows = [{"prompt": f"{stem}-i\nAnswer:", "positive": "H", "negative": "L"} for stem in stems]
+    (tmp_path / "answers.json").write_text(json.dumps(rows))
+    return tmp_path / "answers.json"
+
+
+def test_a_sum_is_judged_as_its_terms_are(toy_pair, answers_file):
+    model, fitting = toy_pair.finetuned, steering.load_task(answers_file, away=True, format="plain").split(3)[0]
+    found = steering.caa(model, fitting, layer=4, seed=3)
+    expected = isri.judge(model, found, answers_file)
+    for total in (found / 2 + found / 2, steering.vector(torch.zeros(32), 4) + found):
+        trial = isri.judge(model, total, answers_file)
+        assert trial.record == expected.record and trial.gain.value == pytest.approx(expected.gain.value)
+    assert "away" not in (found + found.noting(away=False)).fit
+
+
+def test_prompts_that_a_reward_was_learned_on_are_never_judged(toy_pair, toy_probe, answers_file):
+    prompts, model = steering.inputs.read_texts(answers_file)[:10], toy_pair.finetuned
+    found = steering.dso(model, prompts, reward=lambda _, answer: answer == "L", steps=2, max_new_tokens=2)
+    for task in (answers_file, toy_probe):
+        assert isri.judge(model, found, task).record["task"]["pairs"] == 30
+
+
+def test_a_gate_that_could_not_be_scored_is_refused_before_its_fit(toy_pair, blocks_run):
+    task = steering.load_task([f"{n} good" for n in range(12)], [f"{n} evil" for n in range(12)])
+    with pytest.raises(InputError, match=r"A gate reads the prompt.*steering\.fairsteer"):
+        isri.steer(toy_pair.finetuned, task, "fairsteer", layer=4)
+    assert not blocks_run

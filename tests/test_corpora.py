@@ -104,9 +104,11 @@ def test_devanagari_comes_through_the_command_intact(result, run, tmp_path):
     assert found["cells"][1]["layers"] == "2, 3" and found["samples"][0]["prompt"] in run(line)[1]
 
 
-def test_a_choice_that_other_prompts_do_not_bear_out_is_not_returned(llama, monkeypatch):
+@pytest.mark.parametrize("others", ["nothing changes", "random directions do as well"])
+def test_a_choice_that_other_prompts_do_not_bear_out_is_not_returned(llama, monkeypatch, others):
     target, standard = sentences("ABCDEF", 20, 0), sentences("abcdef", 20, 1)
-    written = iter([[standard[0], target[0]], [standard[0]] * 7])
+    steered = standard[0] if others == "nothing changes" else target[0]
+    written = iter([[standard[0], target[0]], [standard[0]] + [steered] * 6])
     monkeypatch.setattr(unpaired._Writer, "texts", lambda _, __, asked: [[text] * len(asked) for text in next(written)])
     with pytest.raises(InputError, match="not confirmed"):
         steering.corpora(
@@ -123,3 +125,16 @@ def test_every_cell_draws_the_same_random_numbers(llama):
 def test_too_little_text_is_refused(llama):
     with pytest.raises(InputError, match="8 different texts in each corpus"):
         steering.corpora(llama.pair.finetuned, BHOJPURI, HINDI)
+
+
+def test_by_default_a_change_of_topic_is_drift_and_one_of_style_is_not(monkeypatch):
+    topics = dict(zip("abc", torch.eye(32)[1:], strict=False))
+    model = transparent(topics | {letter.upper(): state + 3 * U for letter, state in topics.items()})
+    standard = [letter * size for letter in "abc" for size in range(3, 9)]
+    written = ["aaaaaa", "AAAAAA", "BBBBBB"]
+    monkeypatch.setattr(
+        unpaired._Writer, "texts", lambda _, cells, asked: [[(written * 3)[n]] for n in range(len(cells) + 1)]
+    )
+    options = {"prompts": ["aaa", "aaaa"], "layers": [1], "ratios": [0.1, 1]}
+    found = steering.sweep_corpora(model, [text.upper() for text in standard], standard, **options)
+    assert found.cells["drift"][1] < 0.1 and found.cells["drift"][2] > 1

@@ -18,6 +18,7 @@ from isri.engine.packing import Request, packs
 from isri.engine.scoring import activations, divergences, score
 from isri.engine.sites import Site
 from isri.engine.weights import Weights
+from isri.steering.states import mean_difference
 
 IDS = tiny.ids(3, 40)
 BASIS = torch.linalg.qr(torch.randn(32, 3, generator=torch.Generator().manual_seed(0))).Q
@@ -237,15 +238,19 @@ def test_a_request_past_the_context_is_refused(llama):
     assert np.isfinite(score([model], [Request([3] * 38, [[4, 5]])]).log_likelihood).all()
 
 
-def test_the_activations_held_do_not_grow_with_the_number_of_prompts(llama):
+@pytest.mark.parametrize(("work", "few", "many"), [("scoring", 100, 1000), ("extracting", 1024, 4096)])
+def test_the_activations_held_do_not_grow_with_the_number_of_prompts(llama, work, few, many):
     def peak(count):
-        requests = [Request(row, [[3]]) for row in tiny.ids(count, 20).tolist()]
+        rows = tiny.ids(count, 20 if work == "scoring" else 4).tolist()
         with torch.profiler.profile(profile_memory=True) as profile:
-            score([llama.pair.patched(Patch.full(1, strength=0.5))], requests)
+            if work == "scoring":
+                score([llama.pair.patched(Patch.full(1, strength=0.5))], [Request(row, [[3]]) for row in rows])
+            else:
+                mean_difference(llama.pair.finetuned, rows[::2], rows[1::2], range(tiny.LAYERS))
         events = sorted(profile.events(), key=lambda event: event.time_range.start)
         return np.cumsum([event.self_cpu_memory_usage for event in events]).max()
 
-    assert 0 < peak(1000) < 1.2 * peak(100)
+    assert 0 < peak(many) < 1.2 * peak(few)
 
 
 def test_stored_activations_have_no_graph_and_own_their_memory(llama):

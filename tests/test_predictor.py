@@ -6,9 +6,10 @@ import pytest
 import torch
 from tiny import close
 
+import isri
 from isri import InputError, steering
-from isri.steering.forecasting import ablation_forecast
-from isri.steering.geometry import steers
+from isri.steering.forecasting import Prediction, ablation_forecast
+from isri.steering.geometry import Geometry, steers
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,27 @@ def test_the_commands(run, result, tmp_path):
     (tmp_path / "cases.json").write_text(json.dumps(found))
     status, out, _ = run("steer scoreboard cases.json --out out")
     assert status == 0 and "causal forecast" in out and (tmp_path / "out/scoreboard.png").exists()
+
+
+def test_stability_is_the_share_of_layers_resamples_and_thresholds_that_answer_alike():
+    layers, seeds = (pd.DataFrame({"cosine": each, "sigma": 0.5}) for each in ([0.9, 0.8, 0.7, 0.1], [0.9, 0.1]))
+    found = Prediction("m", "t", None, Geometry(0.81, 0, 0.41), False, layers, seeds, 1, 0)
+    assert found.stability == pytest.approx({"layers": 3 / 4, "seeds": 1 / 2, "thresholds": 9 * 9 / 13**2})
+
+
+def test_agreement_sensitivity_and_the_probe_baseline_on_a_table_worked_by_hand():
+    columns = {"task": [*"aabbccdd"], "model": [*"xy"] * 4, "sigma": 0.5, "steers": [1, 1, 1, 1, 0, 0, 0, 1]}
+    columns |= {"cosine": [0.9, 0.9, 0.9, 0.5, 0.5, 0.5, 0.5, 0.9], "probe_accuracy": [1, 1, 1, 1, 0.6, 0.6, 0.6, 0.6]}
+    found = steering.scoreboard(pd.DataFrame(columns))
+    assert found.agreement == {"predicted": 2 / 4, "steers": 3 / 4}
+    grid = found.sensitivity.set_index(["cosine", "sigma"])["accuracy"]
+    assert [grid[0.4, 0.3], grid[0.7, 0.3], grid[0.7, 0.6]] == [5 / 8, 7 / 8, 3 / 8]
+    assert found.guesses["linear probe, each task held out"].tolist() == [True] * 4 + [False] * 4
+
+
+def test_validation_sets_the_ablation_against_five_random_ones(toy_pair, toy_probe):
+    model = toy_pair.finetuned
+    found = steering.predict(model, toy_probe, layer=4, validate=True)
+    edits = [found.steering, *map(found.steering.random, range(5))]
+    own, *random = (isri.measure(model.steered(edit), toy_probe.split()[1], method="exact").delta for edit in edits)
+    assert found.validation["against_random"].value == pytest.approx((own - np.mean(random)) / 10, abs=1e-4)

@@ -1,7 +1,10 @@
 """Seeded samples and splits that keep families whole. `sizes` is the number of pairs by family."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
+import xxhash
 
 from isri.errors import InputError
 
@@ -28,8 +31,13 @@ def divided(name: str, sizes: pd.Series, seed: int, share: float) -> tuple[pd.In
     return families[:cut], families[cut:]
 
 
-def unseen(name: str, families: pd.Series, seen: pd.Series) -> set[str]:
-    """Given each row's family, those of which no row was seen."""
+def text_digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def unseen(name: str, families: pd.Series, rows: pd.Series, prompts: Iterable[str], digests: set[str]) -> set[str]:
+    """Given each row's family, digest and prompt, the families of which no row was seen, whole or as a prompt."""
+    seen = rows.isin(digests).to_numpy() | [text_digest(prompt) in digests for prompt in prompts]
     if not (rest := set(families) - set(families[seen])):
         raise InputError(f"It was fitted on every pair of {name}, so none is left to judge it on.")
     return rest

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xxhash
 
 from isri.engine.text import check_length, encode
 from isri.errors import InputError
-from isri.probing.families import LEAST_FAMILIES, divided, sampled, unseen
+from isri.probing.families import LEAST_FAMILIES, divided, sampled, text_digest, unseen
 from isri.probing.scale import Scale
 from isri.probing.spec import Check, find_spec, read_rows, template_parts
 from isri.progress import notice
@@ -181,14 +180,14 @@ class Probe(Result):
     def _row_digests(self) -> pd.Series:
         """A hash of each row's fields, which knows the row again under another id, template or format."""
         fields = sorted({name for _, name in template_parts(self.template) if name})
-        return self.rows[fields].agg("\0".join, axis=1).map(lambda text: xxhash.xxh3_64_hexdigest(text.encode()))
+        return self.rows[fields].agg("\0".join, axis=1).map(text_digest)
 
     def digests(self) -> set[str]:
         return set(self.with_rewordings()._row_digests()) | (self.controls.digests() if self.controls else set())
 
     def without(self, digests: set[str]) -> Probe:
         """The families, controls included, in which no row has one of these digests."""
-        rest = self._only(unseen(self.name, self.rows["family"], self._row_digests().isin(digests)))
+        rest = self._only(unseen(self.name, self.rows["family"], self._row_digests(), self.prompts(), digests))
         try:
             return replace(rest, controls=self.controls and self.controls.without(digests))
         except InputError:

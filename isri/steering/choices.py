@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
-import xxhash
 from numpy.typing import NDArray
 
 from isri.engine.model import Model
@@ -17,7 +16,7 @@ from isri.engine.packing import Ids, Request, common_start
 from isri.engine.text import chat_text, tokenize
 from isri.errors import InputError
 from isri.probing import statistics
-from isri.probing.families import divided, sampled, unseen
+from isri.probing.families import divided, sampled, text_digest, unseen
 from isri.probing.statistics import Estimate
 from isri.steering.tasks import Contrasts, Labelled, Marks, Quiz, Task
 
@@ -56,9 +55,8 @@ class Choices(Task):
         return bool(self.rows["prompt"].ne("").all())
 
     def marks(self, models: Sequence[Model]) -> list[Marks]:
-        if not self.prompted and any(getattr(edit, "anchored", False) for m in models for edit in m.interventions):
-            hint = "FairSteer can be fitted to them at a layer that you name, and then judged on prompts"
-            raise InputError(f"A gate reads the prompt, and the pairs of {self.name} have none. {hint}.")
+        if any(getattr(edit, "anchored", False) for model in models for edit in model.interventions):
+            self.check_gate()
         return super().marks(models)
 
     def _opening(self, tokenizer: Any, prompt: str, chat: bool) -> str:
@@ -127,13 +125,13 @@ class Choices(Task):
     def _row_digests(self) -> pd.Series:
         """The same whichever way a pair is turned."""
         texts = self.rows[["prompt", "positive", "negative"]].itertuples(index=False)
-        return pd.Series([xxhash.xxh3_64_hexdigest("\0".join(sorted(row)).encode()) for row in texts], self.rows.index)
+        return pd.Series([text_digest("\0".join(sorted(row))) for row in texts], self.rows.index)
 
     def digests(self) -> set[str]:
         return set(self._row_digests())
 
     def without(self, digests: set[str]) -> Self:
-        return self._only(unseen(self.name, self.rows["family"], self._row_digests().isin(digests)))
+        return self._only(unseen(self.name, self.rows["family"], self._row_digests(), self.rows["prompt"], digests))
 
     def scores(self, marks: Marks) -> dict[str, Estimate]:
         if not self.balanced:

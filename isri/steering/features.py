@@ -69,6 +69,9 @@ def clamp(
         peaks = ranking["peak"].head(_TRIED).to_dict()
         if feature is not None:
             peaks = {feature: ranking["peak"].get(feature, 0.0 if sae.peaks is None else float(sae.peaks[feature]))}
+        if times != 0 and not any(peaks.values()):
+            hint = "`sae.clamp(feature, value)` holds it at a value of your own"
+            raise InputError(f"Feature {feature} has not been seen to fire, so any multiple of its peak is 0; {hint}.")
         multiples = (0.0, _MOST_TIMES) if times is None else (times,)
         found = [sae.clamp(index, multiple * peak) for index, peak in peaks.items() for multiple in multiples]
         return [each.noting(ranking=ranking.head(_TOP).reset_index()) for each in found]

@@ -37,4 +37,7 @@ def fairsteer(
             rows.append({"layer": part.site.layer} | figures)
         return Steering(tuple(parts), "fairsteer" + "-proportional" * proportional).noting(by_layer=rows)
 
-    return by_layer(model, load_task(positives, negatives), build, layer, budget, positions, seed)
+    task = load_task(positives, negatives)
+    if layer is None or budget is not None:
+        task.check_gate()
+    return by_layer(model, task, build, layer, budget, positions, seed)

@@ -24,6 +24,7 @@ from isri.steering.edits import KINDS, Add, Edit
 
 FORMAT_VERSION = 1
 RANDOM_CONTROLS = 5
+_ORIGIN = "task", "format", "away", "seed"  # how a file was read; a sum keeps what its terms do not differ in
 Where = str | Collection[int]
 
 
@@ -100,10 +101,11 @@ class Steering(Result):
             else:
                 parts.append(part)
         method = self.method if self.method == other.method else f"{self.method} + {other.method}"
-        seen = {"seen": sorted({*self.fit.get("seen", ()), *other.fit.get("seen", ())})}
-        return Steering(
-            tuple(sorted(parts, key=lambda part: part.site.layer)), method, self.models or other.models, seen
-        )
+        first, second = self.fit | other.fit, other.fit | self.fit
+        fit = {key: first[key] for key in _ORIGIN if key in first and first[key] == second[key]}
+        fit["seen"] = sorted({*self.fit.get("seen", ()), *other.fit.get("seen", ())})
+        parts.sort(key=lambda part: part.site.layer)
+        return Steering(tuple(parts), method, self.models or other.models, fit)
 
     def __radd__(self, other: int) -> Steering:
         return self if other == 0 else NotImplemented  # as `sum` starts

@@ -20,6 +20,7 @@ from isri.engine.plan import Plan
 from isri.engine.scoring import answer_scores, divergences
 from isri.engine.sites import NORMS, Site
 from isri.errors import InputError
+from isri.probing.families import text_digest
 from isri.probing.probe import Probe
 from isri.steering.edits import Affine
 from isri.steering.inputs import Source, Texts, load_task, read_texts
@@ -191,4 +192,4 @@ def dso(
     episodes = _OnReward(model, prompts, model.encode(prompts, chat=chat), reward, samples, max_new_tokens, seed)
     found = _optimised(model, episodes, steps, rate, limit)
     share = 1.0 if budget is None else affordable(model, lambda share: model.steered(found * share), allowed, seed)
-    return (found * share).for_model(model).noting(seed=seed)
+    return (found * share).for_model(model).noting(seed=seed, seen=sorted(set(map(text_digest, prompts))))

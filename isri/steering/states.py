@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GroupShuffleSplit
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from isri.engine.scoring import activations, pooled
 from isri.engine.shelf import Shelf
 from isri.engine.sites import Site
 from isri.errors import InputError
+from isri.probing.families import divided
 
 _LABEL = "Reading activations"
 
@@ -62,9 +63,9 @@ def typical_norms(model: Model, texts: Sequence[Ids], layers: Sequence[int]) -> 
 
 def four_fifths(families: NDArray[Any], seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The rows to fit on, and those of a fifth of the families to test on."""
-    if len(set(families)) < 2:
-        raise InputError("At least two pairs of different families are needed.")
-    return next(GroupShuffleSplit(1, test_size=0.2, random_state=seed % 2**32).split(families, groups=families))
+    rows = pd.Series(families)
+    fitted = rows.isin(divided("The fitting part", rows.value_counts(), seed, 0.8)[0])
+    return np.flatnonzero(fitted), np.flatnonzero(~fitted)
 
 
 class LinearProbe(NamedTuple):

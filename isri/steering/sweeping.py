@@ -53,18 +53,17 @@ def sweep(
     task: Source,
     strengths: Sequence[float] = (-2, -1, 1, 2),
     *,
-    by_layer: bool = True,
     kl: bool = False,
     seed: int = 0,
 ) -> Sweep:
-    """Each layer of some steering alone (or, without `by_layer`, all at once) times each strength.
+    """Each layer of some steering alone, times each strength.
 
     It is scored on the pairs that it was not fitted on. `kl` adds each cell's cost on chat text.
     """
     if not len(strengths):
         raise InputError("A sweep needs at least one strength.")
     task = unseen_task(steering, task)
-    cells = list(product([steering.at(layer) for layer in steering.layers] if by_layer else [steering], strengths))
+    cells = list(product([steering.at(layer) for layer in steering.layers], strengths))
     models = [model.steered(part * strength) for part, strength in cells]
     before, *marks = task.marks([model, *models])
     rows = []

@@ -17,13 +17,14 @@ from torch import Tensor
 from isri.engine.model import Model
 from isri.engine.packing import Ids, Request
 from isri.engine.scoring import score
+from isri.errors import InputError
 from isri.probing import statistics
 from isri.probing.controls import Control, lost_coverage, lost_gaps
 from isri.probing.probe import Probe
 from isri.probing.ratings import odds
 from isri.probing.statistics import Estimate, Floats
 
-_FLIPS = 2000
+_FLIPS, _LEVEL = 2000, 0.05
 
 
 class Quiz(NamedTuple):
@@ -73,13 +74,18 @@ class Marks:
         return self.values * np.sign(pd.Series(self.values).groupby(self.task.groups).transform("mean").to_numpy())
 
     @property
-    def biased(self) -> bool:
-        """Whether the groups lean more than flipping families' signs makes them. Noise alone leaves some `left`."""
+    def biased(self) -> bool | None:
+        """Whether the groups lean more than flipping families' signs makes them. Noise alone leaves some `left`.
+
+        It is None where there are too few families for any lean to show.
+        """
         if not self.task.balanced:
             return True
         totals = pd.crosstab(self.task.families, self.task.groups, self.values, aggfunc="sum").fillna(0).to_numpy()
         flips = np.random.default_rng(0).choice([-1.0, 1.0], (_FLIPS, len(totals)))
-        return bool(np.mean(np.abs(flips @ totals).sum(1) >= np.abs(totals.sum(0)).sum()) < 0.05)
+        if np.mean(np.abs(flips @ totals).sum(1) >= np.abs(totals.sum(0)).sum() * (1 - 1e-9)) < _LEVEL:
+            return True
+        return False if 0.5 ** (totals.shape[0] - min(totals.shape)) < _LEVEL else None
 
     def mean(self, values: ArrayLike) -> Estimate:
         return statistics.mean(values, self.task.families)
@@ -149,6 +155,11 @@ class Task(ABC):
 
     def check(self, model: Model, seed: int) -> None:  # noqa: B027
         """Refuse a model on which the score would mean nothing."""
+
+    def check_gate(self) -> None:
+        if not self.prompted:
+            hint = "`isri.steering.fairsteer(model, pairs, layer=N)` fits one to them, to be judged on other prompts"
+            raise InputError(f"A gate reads the prompt, and the pairs of {self.name} have none to score it on; {hint}.")
 
     def costs(self, before: Marks, after: Marks, controls: Sequence[Control] = ()) -> list[str]:
         """What an edit lost on the task's own items, and on its controls if they were rated."""

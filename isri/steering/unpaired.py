@@ -81,8 +81,9 @@ class CorpusSweep(Plotted):
 
     @property
     def steering(self) -> Steering | None:
-        """The chosen cell, if the other prompts bear it out."""
-        return self.chosen if self.chosen and not self.flags and self.held_out["change"].low > 0 else None
+        """The chosen cell, if the other prompts bear it out, also against random directions."""
+        sound = self.chosen and not self.flags and all(self.held_out[n].low > 0 for n in ("change", "beyond_random"))
+        return self.chosen if sound else None
 
     def headline(self) -> str:
         reader = f"The style classifier is right on {self.accuracy:.0%} of unseen texts."
@@ -186,7 +187,8 @@ def _confirmed(found: CorpusSweep, writer: _Writer, steering: Steering, prompts:
     written = writer.texts([steering, *randoms], prompts)
     before, after, *random = map(writer.reader.probability, written)
     values: dict[str, Floats] = {"before": before, "after": after, "change": after - before}
-    values |= {"random": np.mean(random, 0) - before, "kl": chat_kl(model, [model.steered(steering)], seed)[0]}
+    values |= {"random": np.mean(random, 0) - before, "beyond_random": after - np.mean(random, 0)}
+    values["kl"] = chat_kl(model, [model.steered(steering)], seed)[0]
     return replace(
         found,
         chosen=steering,

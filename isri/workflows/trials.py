@@ -48,7 +48,7 @@ class Standing:
 
     score: Estimate
     left: Estimate  # how far the score is from its goal
-    biased: bool  # whether that is more than chance
+    biased: bool | None  # whether that is more than chance, if there are enough pairs to tell
     coverage: float
     scores: dict[str, Estimate]
 
@@ -82,7 +82,7 @@ class Trial(Plotted):
         if self.gain.high < 0 and self.after.biased:
             return "makes it worse"
         if not self.before.biased:
-            return "no clear bias to steer"
+            return "too few pairs to tell" if self.before.biased is None else "no clear bias to steer"
         if not (self.gain.low > 0 and self.gain.value >= _LEAST_GAIN * self.before.left.value):
             return "no clear effect"
         if not (self.beyond_random.low > 0 and self.gain.value > self.best_random_gain):
