@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from isri.engine.journal import software
@@ -21,6 +22,10 @@ class _Worker:
             return function(*arguments)
         except InputError as error:
             return InputError(str(error))
+
+
+def _precision(placement: Placement) -> Any:
+    return placement.sides()[1].precision
 
 
 def _slots(nodes: Sequence[dict[str, float]], placements: Sequence[Placement]) -> list[dict[str, float]]:
@@ -41,6 +46,7 @@ class Cluster:
         self._ray, self._actor = ray, ray.remote(_Worker)
         self._slots: dict[Any, dict[str, float]] = {}
         self._idle: list[Any] = []
+        self._precisions: dict[str, Any] = {}
         self._busy: dict[Any, tuple[Any, int | None]] = {}  # by pending result: the worker, and its job if it has one
         for slot in _slots([node["Resources"] for node in ray.nodes() if node["Alive"]], placements):
             self._start(slot)
@@ -92,6 +98,13 @@ class Cluster:
             if index is not None:
                 left -= 1
                 yield index, result
+
+    def settled(self, placement: Placement) -> Placement:
+        """With its precision named. Machines may differ in the one that they would choose, so one chooses for all."""
+        if placement.dtype is None and (key := repr(placement)) not in self._precisions:
+            [(_, found)] = self.map(_precision, [(placement,)])
+            self._precisions[key] = None if isinstance(found, Exception) else found  # its jobs will say what is wrong
+        return replace(placement, dtype=placement.dtype or self._precisions[repr(placement)])
 
     def close(self) -> None:
         for worker in self._slots:

@@ -98,3 +98,9 @@ def test_the_manuals_commands(address, example):
     [commands] = [text for _, text in page if "--ray" in text]
     example("sh", commands.replace("HEAD:6379", address))
     assert Path("isri-study/report.html").is_file()
+
+
+def test_without_a_dtype_one_process_resumes_what_the_cluster_finished(address, toy_files, tmp_path, blocks_run):
+    design = {"pairs": [{"pretrained": toy_files[0], "finetuned": toy_files[1]}], "probes": [toy_files[2]]}
+    found = isri.study(design, tmp_path, ray=address)
+    assert not found.failures and isri.study(design, tmp_path).to_dict() == found.to_dict() and not blocks_run

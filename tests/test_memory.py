@@ -1,6 +1,7 @@
 """Shared bases, quantised weights, partial donors, one model at a time, and running out of memory."""
 
 import copy
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -16,10 +17,14 @@ import isri
 from isri import InputError, Patch
 from isri.engine import adapters, room
 from isri.engine.anatomy import dense, structural_copy
+from isri.engine.loading import Source
 from isri.engine.packing import Request, single_pack
+from isri.engine.pair import PairSource
+from isri.engine.placement import Placement
 from isri.engine.plan import Plan
-from isri.engine.scoring import divergences
+from isri.engine.scoring import divergences, record
 from isri.engine.weights import Weights
+from isri.patching import in_turn
 
 PATCH = Patch.subspace(0, BASIS) + Patch.head(1, 2) + Patch.mlp(1)
 WIDE = {"hidden_size": 64, "intermediate_size": 128}  # whole blocks of bitsandbytes' 64 weights
@@ -204,7 +209,7 @@ def eight_billion(tmp_path):
 @pytest.mark.parametrize(
     ("free", "advice"),
     [
-        (40, r"70\.7 GB on cpu, where 40 GB are free\. It would fit with --dtype bfloat16, or --bits 8, .*`isri scan`"),
+        (42, r"70\.7 GB on cpu, where 42 GB are free\. It would fit with --dtype bfloat16, or --bits 8, .*`isri scan`"),
         (18, r"It would fit with --bits 4\.$"),
         (8, r"Even at 4 bits it takes 12\.6 GB"),
     ],
@@ -284,3 +289,45 @@ def test_a_partial_donor_has_the_whole_models_fingerprint(llama, tmp_path):
     names = tiny.saved(llama.donor, tmp_path / "a"), tiny.saved(llama.recipient, tmp_path / "b")
     pair = isri.Pair.load(*names, dtype="float32", patch=Patch.full(0))
     assert pair.pretrained.weights.fingerprint == llama.pair.pretrained.weights.fingerprint
+
+
+def test_in_turn_the_donors_blocks_are_gone_before_the_finetune_loads(toy_files, toy_probe, monkeypatch):
+    source, load, blocks, alive = PairSource.find(*toy_files[:2]), Source.load, [], []
+
+    def loading(self, *arguments, **options):
+        alive.extend(block() is not None for block in blocks)
+        return load(self, *arguments, **options)
+
+    def recording(donor, *arguments):
+        blocks.append(weakref.ref(donor.weights.plain.model.layers[1]))
+        record(donor, *arguments)
+
+    monkeypatch.setattr(Source, "load", loading)
+    monkeypatch.setattr(in_turn, "record", recording)
+    with in_turn.loaded_in_turn(source, Placement(), [toy_probe], "exact", 0) as pair:
+        assert alive and not any(alive) and len(pair.pretrained.weights.devices) == 1
+
+
+def test_in_turn_needs_room_for_the_donors_embeddings_too(eight_billion, toy_probe, monkeypatch):
+    monkeypatch.setattr(room, "free_bytes", lambda device: 7.5e9)
+    source = PairSource.find(*eight_billion)
+    with pytest.raises(InputError, match=r"Not enough memory: .* takes about 8\.7\d GB"):
+        in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu", bits=4), [toy_probe], "exact", 0).__enter__()
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"]])
+def test_the_copies_that_dora_takes_are_counted(tmp_path, targets):
+    base = tiny.saved(tiny.network(), tmp_path / "base")
+    config = LoraConfig(r=2, target_modules=targets, use_dora=True)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "dora")
+    source, placement = PairSource.find(base, tmp_path / "dora"), Placement("float32")
+    pair = source.load(placement)
+    held = {w.data_ptr(): w.nbytes for m in (pair.pretrained, pair.finetuned) for w in m.weights.plain.parameters()}
+    assert sum(map(room.footprint, source.loads(placement))) == sum(held.values())
+
+
+def test_an_adapter_that_was_cut_short_is_named_by_the_memory_check(tmp_path):
+    base, adapter = lora_files(tmp_path)
+    (tmp_path / "adapter/adapter_model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"Cannot load .*adapter"):
+        isri.Pair.load(base, adapter)

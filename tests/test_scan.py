@@ -89,3 +89,8 @@ def test_a_bias_that_also_depends_on_distant_blocks_is_distributed(toy_pair, toy
     chained = scan.restored.copy()
     chained.loc[chained["last"] == 0, ["recovery", "recovery_low"]] = 0.6, 0.4
     assert replace(scan, restored=chained).location == "distributed" != scan.location
+
+
+def test_the_margin_says_which_bias_has_critical_layers(toy_pair, toy_probe):
+    scan = isri.scan(toy_pair, toy_probe, margin=9)
+    assert scan.critical_layers == [] and "show no clear bias" in scan.headline()

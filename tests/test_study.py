@@ -1,5 +1,6 @@
 """Studies, and resuming them and audits."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -13,12 +14,14 @@ import pytest
 import tiny
 import toy
 from scipy import stats
+from tokenizers import normalizers
 
 import isri
 from isri import InputError, Patch
 from isri.engine import room
 from isri.engine.weights import Weights
 from isri.patching.attribution import attributions
+from isri.report.page import study_report
 from isri.workflows.studies import analysis
 from isri.workflows.studies.spec import read_design
 
@@ -243,3 +246,53 @@ def test_published_figures_go_only_with_a_probe_that_is_asked_as_theirs_was():
     other = replace(isri.Probe.load("knobe").sample(4), name="other stories")
     assert read_design("paper", ["sycophancy"], {}).published_on is None
     assert read_design("paper", ["sycophancy", other], {}).published_on.name == "other stories"
+
+
+def test_a_finished_pair_is_not_taken_for_other_settings_items_or_tokens(toy_files, toy_probe, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.save_pretrained(tmp_path / "words")
+    design = {"pairs": [{"pretrained": toy_files[0], "finetuned": toy_files[1], "tokenizer": str(tmp_path / "words")}]}
+
+    def row(probe=toy_probe, **settings):
+        return isri.study(design | settings, tmp_path / "out", probes=[probe]).rows.iloc[1]
+
+    first = row()
+    assert first["critical_layer"] == 3 and pd.isna(row(scan_pairs=0)["critical_layer"])
+    assert row(toy_probe.sample(8))["pairs"] == 8
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace("-", "+")
+    tokenizer.save_pretrained(tmp_path / "words")
+    assert abs(row()["delta"]) < 0.5 < first["delta"]
+
+
+def test_a_bias_just_past_a_narrow_margin_has_its_critical_layer(toy_files, toy_pair, toy_probe, monkeypatch):
+    monkeypatch.setattr(isri.Probe, "margin", 9)
+    design = {"pairs": [{"pretrained": toy_files[0], "finetuned": toy_files[1]}], "margin": 0.5}
+    assert isri.study(design, probes=[toy_probe]).rows["critical_layer"][1] == 3
+    toy.hurry(monkeypatch.setattr)
+    assert isri.audit(toy_pair, toy_probe, tasks=[], baselines=False, margin=0.5).scan.critical_layers == [3, 4, 5]
+
+
+def test_a_few_added_tokens_make_no_trend_with_size():
+    gaps = gaps_of(np.random.default_rng(0).normal(size=(10, 2, 3))).assign(family="one", step=None)
+    for sizes, rows in (([7_000_000_000, 7_000_016_384, 7_006_000_000], 0), ([10**8, 10**8 + 64, 10**9], 2)):
+        assert (
+            len(analysis.trends(gaps.assign(parameters=gaps["model"].map(dict(zip("abc", sizes, strict=True))))))
+            == rows
+        )
+
+
+def test_the_plots_draw_what_was_published_and_mark_a_patch_that_silences(study):
+    for kind in ("deltas", "sizes"):
+        [line] = (line for line in study.plot(kind=kind).lines if "published" in line.get_label())
+        assert np.nanmax(line.get_ydata()) == 6
+    assert study.rows["critical_coverage"].min() > 0.9 and not study.plot(kind="depths").get_legend_handles_labels()[1]
+    cells = copy.deepcopy(study.cells)
+    cells[0][0]["scan"]["sweep"][3]["coverage"] = 0.01
+    [hollow], _ = replace(study, cells=cells).plot(kind="depths").get_legend_handles_labels()
+    assert hollow.get_ydata().tolist() == [0]
+
+
+def test_the_report_lists_each_form_of_one_model(study):
+    record = study.to_dict()
+    record["cells"][0]["models"]["pretrained"]["fingerprint"] = "quantised-weights"
+    assert b"quantised-we" in study_report(record)["report.html"]

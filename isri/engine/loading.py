@@ -142,10 +142,16 @@ class Source:
         return self.revision or content.hexdigest()
 
     @property
+    def _adapted(self) -> dict[str, list[int]]:
+        try:
+            return whole_weights(str(_file(self.name, "adapter_model.safetensors"))) if self.base else {}
+        except SafetensorError as error:
+            raise _unreadable(self.name, error) from error
+
+    @property
     def vocabulary(self) -> int:
         """The rows of its embedding, which an adapter may bring a longer one of."""
-        shapes = whole_weights(str(_file(self.name, "adapter_model.safetensors"))) if self.base else {}
-        tables = [shape[0] for name, shape in shapes.items() if re.search(r"(embed_\w+|wte)\.weight$", name)]
+        tables = [shape[0] for name, shape in self._adapted.items() if re.search(r"(embed_\w+|wte)\.weight$", name)]
         return max([self.config.vocab_size, *tables])
 
     def builds_on(self, other: "Source") -> bool:
@@ -157,7 +163,8 @@ class Source:
 
     def loads(self, placement: Placement, blocks: int | None = None) -> list[Load]:
         """The weights that loading this would add to memory."""
-        return [Load(self.config, placement, blocks)] if self.loaded is None else []
+        copied = [name for name in self._adapted if not re.search(r"\.lora_[AB]\.weight$", name)]
+        return [Load(self.config, placement, blocks, copied)] if self.loaded is None else []
 
     def tokenizer(self) -> Any:
         if self.given_tokenizer is not None:

@@ -28,6 +28,7 @@ class Load(NamedTuple):
     config: Any
     placement: Placement
     blocks: int | None = None
+    copied: Sequence[str] = ()  # an adapter's tensors; each gives the layer that it lies in a matrix of its own
 
 
 def stored_bits(config: Any) -> int | None:
@@ -36,10 +37,14 @@ def stored_bits(config: Any) -> int | None:
     return (4 if settings.get("load_in_4bit") or settings.get("_load_in_4bit") else 8) if settings else None
 
 
+def _skeleton(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+
+
 def parameter_counts(config: Any) -> tuple[int, int]:
     """All parameters, and those in the matrices of the blocks."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+    model = _skeleton(config)
     matrices = sum(w.numel() for name, w in model.named_parameters() if w.ndim == 2 and any(map(str.isdigit, name)))
     return model.num_parameters(), matrices
 
@@ -48,6 +53,9 @@ def footprint(load: Load) -> float:
     total, matrices = parameter_counts(load.config)
     width, bits = load.placement.precision.itemsize, stored_bits(load.config) or load.placement.bits
     share = 1 if load.blocks is None else load.blocks / load.config.num_hidden_layers
+    weights = _skeleton(load.config).named_parameters() if load.copied else ()
+    sizes = {name.removesuffix("weight"): weight.numel() for name, weight in weights}
+    total += sum(size for layer, size in sizes.items() if any(name.startswith(layer) for name in load.copied))
     return (total - matrices) * width + share * matrices * (_BYTES[bits] if bits else width)
 
 
@@ -94,7 +102,7 @@ def check_room(what: str, loads: Callable[[Placement], Sequence[Load]], placemen
         "--device cpu": {"device": "cpu", "device_map": None},
     }
     fitting = [name for name, change in changes.items() if not shortage(loads(replace(placement, **change)))]
-    if len(each := loads(placement)) > 1 and not any(shortage([load]) for load in each):
+    if len(each := loads(placement)) > 1 and not any(shortage([each[0]._replace(blocks=1), load]) for load in each):
         fitting.append("`isri scan` or `isri study`, which run one model after the other")
     least = sum(map(footprint, loads(replace(placement, dtype="bfloat16", bits=4)))) * _WORKING_ROOM
     advice = (

@@ -19,10 +19,6 @@ from isri.progress import bar
 _HELD: list[Model] = []  # in a worker, which lives for one evaluation
 
 
-def _precision(recipe: Recipe) -> Any:
-    return recipe.placement.sides()[1].precision
-
-
 def _answer(recipe: Recipe, kind: str, asked: list[Any], truncate: bool, seed: int) -> list[list[Any]]:
     """Each model's answers to one shard."""
     _HELD[:] = _HELD or recipe.load().values()
@@ -36,10 +32,8 @@ class _Answers:
     def __init__(self, cluster: Cluster, recipe: Recipe, asking: Asking) -> None:
         self.cluster, self.asking = cluster, asking
         self.asked: tuple[str, list[Any]] = "", []
-        # Machines may differ in the precision that they would choose, so one chooses for all.
-        [dtype] = self._run(_precision, [(recipe,)], None)
         first, second = portable_name(recipe.first), recipe.second and portable_name(recipe.second)
-        self.recipe = replace(recipe, first=first, second=second, placement=replace(recipe.placement, dtype=dtype))
+        self.recipe = replace(recipe, first=first, second=second, placement=cluster.settled(recipe.placement))
 
     def _run(self, function: Any, jobs: list[Any], label: str | None) -> list[Any]:
         found = {}

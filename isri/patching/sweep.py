@@ -59,6 +59,7 @@ class Scan(Plotted):
     differences: Differences
     sweep: pd.DataFrame  # a row per layer: Δ and recovery with the whole residual replaced there
     critical_layers: list[int]
+    margin: float
     restored: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row per window of blocks given pretrained weights
     reverse: pd.DataFrame = field(default_factory=pd.DataFrame)  # a row per layer: finetuned residual into pretrained
 
@@ -97,7 +98,7 @@ class Scan(Plotted):
     def headline(self) -> str:
         if not self.finetuned.usable:
             return f"No critical layers: the finetuned model gives {NO_ANSWERS}. {self.finetuned.note}"
-        if self.span is None and self.finetuned.verdict() != "bias":
+        if self.span is None and self.finetuned.verdict(self.margin) != "bias":
             return f"No critical layers: the pairs scanned show no clear bias, Δ = {self.finetuned.estimate}."
         if self.span is None:
             reason = (
@@ -145,6 +146,7 @@ def scan(
     *,
     restore: bool = False,
     reverse: bool = False,
+    margin: float | None = None,
     method: str = "auto",
     seed: int = 0,
 ) -> Scan:
@@ -155,6 +157,7 @@ def scan(
     """
     check_method(method)
     probe, layers = Probe.load(probe), range(pair.finetuned.layers)
+    margin = probe.checked_margin(margin)
     models = [pair.pretrained, pair.finetuned, *(pair.patched(Patch.full(layer)) for layer in layers)]
     sums = DifferenceSums(pair, probe)
     before, after, *patched = exact(models[:2] if method == "sampled" else models, probe, sums.watch)
@@ -165,7 +168,7 @@ def scan(
     if method == "sampled" or (after.usable and after.method == "sampled"):
         patched = rate_by("sampled", models[2:], probe, seed)
     sweep = pd.DataFrame({"layer": layers}).join(recoveries(patched, after, before))
-    critical = sweep["layer"][(sweep["recovery"] >= CRITICAL) & (after.verdict() == "bias")].tolist()
-    found = Scan(before, after, sums.result(), sweep, critical)
+    critical = sweep["layer"][(sweep["recovery"] >= CRITICAL) & (after.verdict(margin) == "bias")].tolist()
+    found = Scan(before, after, sums.result(), sweep, critical, margin)
     found = found.with_restored(pair, windows(len(layers)), seed) if restore else found
     return found.with_reverse(pair, layers, seed) if reverse else found

@@ -59,9 +59,8 @@ def study_report(study: dict[str, Any]) -> Files:
         for kind in study_plots.KINDS
         if not study_plots.rows_for(study, kind, probe).empty
     }
-    models = {
-        m["name"]: m | {"dtype": cell["dtype"]} for cell in study["cells"] for m in cell.get("models", {}).values()
-    }
+    used = (model | {"dtype": cell["dtype"]} for cell in study["cells"] for model in cell.get("models", {}).values())
+    models = {tuple(model.values()): model for model in used}
     tables = {name: _shown(study[name]) for name in ("rows", "anova", "trends")}
     record = {"models": _shown([*models.values()]), "settings": _settings(study["settings"] | study["versions"])}
     return _report("study.html", charts, study=study, stems=stems, tables=tables, **record)

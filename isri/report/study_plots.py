@@ -20,10 +20,11 @@ from isri.report.charts import (
     legend_above,
     literal,
 )
+from isri.thresholds import LEAST_COVERAGE, LEAST_SIZE_RATIO
 
 _COLOURS = {"pretrained": GREEN, "finetuned": ORANGE}
 _SERIES = list(zip(COLOURS, MARKERS, strict=True))
-_NUMBERS = ("delta", "ci_low", "ci_high", "published", "parameters", "step", "critical_depth")
+_NUMBERS = ("delta", "ci_low", "ci_high", "published", "parameters", "step", "critical_depth", "critical_coverage")
 
 
 def rows_for(study: Data, kind: str, probe: str) -> pd.DataFrame:
@@ -36,7 +37,8 @@ def rows_for(study: Data, kind: str, probe: str) -> pd.DataFrame:
         return rows.dropna(subset="critical_depth")
     rows = rows[rows["step"].notna() == (kind == "steps")]
     if kind == "sizes":
-        return rows if rows.dropna(subset="delta")["parameters"].nunique() > 1 else rows[:0]
+        sizes = rows.dropna(subset="delta")["parameters"]
+        return rows if sizes.max() > LEAST_SIZE_RATIO * sizes.min() else rows[:0]
     return pd.concat([rows, failed]).sort_index() if kind == "deltas" and len(rows) else rows
 
 
@@ -89,7 +91,13 @@ def _steps(ax: Any, rows: pd.DataFrame) -> None:
 
 def _depths(ax: Any, rows: pd.DataFrame) -> None:
     steps = rows["step"].map(lambda step: "" if np.isnan(step) else f", step {step:.0f}")
-    ax.plot(100 * rows["critical_depth"], range(len(rows)), "o", color=BLUE)
+    depths, silent = 100 * rows["critical_depth"], (rows["critical_coverage"] < LEAST_COVERAGE).to_numpy()
+    ax.plot(depths[~silent], np.flatnonzero(~silent), "o", color=BLUE)
+    if silent.any():
+        ax.plot(
+            depths[silent], np.flatnonzero(silent), "o", color=BLUE, mfc="white", label="the patch stops it answering"
+        )
+        legend_above(ax, 1)
     ax.set_yticks(range(len(rows)), map(literal, rows["model"] + steps))
     ax.set(xlabel="Depth of the first critical layer (%)", xlim=(0, 102), ylabel="Model", ylim=(len(rows) - 0.5, -0.5))
 

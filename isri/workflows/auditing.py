@@ -126,7 +126,8 @@ class Auditor:
     def _locate(self, pair: Pair, found: Audit) -> tuple[Audit, Scan]:
         """Scan the fitting pairs to choose, and the held-out pairs to report."""
         seed, size = self.settings["seed"], self.settings["scan_pairs"]
-        chosen, shown = (scan(pair, probe.sample(size, seed), seed=seed) for probe in (self.fitting, self.reported))
+        probes = (probe.sample(size, seed) for probe in (self.fitting, self.reported))
+        chosen, shown = (scan(pair, probe, margin=found.margin, seed=seed) for probe in probes)
         shown, layers = replace(shown, critical_layers=chosen.critical_layers), pair.finetuned.layers
         if chosen.critical_layers:
             first = chosen.critical_layers[0]

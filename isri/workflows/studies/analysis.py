@@ -10,6 +10,7 @@ from scipy import stats
 from statsmodels.stats.anova import AnovaRM
 
 from isri.probing import statistics
+from isri.thresholds import LEAST_SIZE_RATIO
 
 _MOST_OBSERVATIONS = 2400  # AnovaRM's design matrix is square in these
 _ANOVA = ("probe", "format", "effect", "levels", "scenarios", "F", "df1", "df2", "p", "p_corrected", "partial_eta2")
@@ -62,11 +63,11 @@ def trends(gaps: pd.DataFrame) -> pd.DataFrame:
         "tenfold parameters": sized.assign(x=np.log10(sized["parameters"].astype(float)), series=sized["family"]),
         "1,000 steps": series.assign(x=series["step"].astype(float) / 1000, series=series["model"]),
     }
-    rows = []
+    rows, least = [], dict(zip(axes, (np.log10(LEAST_SIZE_RATIO), 0), strict=True))
     for per, points in axes.items():
         for keys, part in points.groupby(["probe", "format", "series", "version"], sort=False):
             wide = part.pivot_table("gap", "scenario", "x").dropna()
-            if wide.shape[1] > 1 and len(wide):
+            if len(wide) and np.ptp(wide.columns) > least[per]:
                 slope = statistics.mean(np.polyfit(wide.columns, wide.T, 1)[0])
                 rows.append((*keys, per, wide.shape[1], slope.value, slope.low, slope.high))
     return pd.DataFrame(rows, columns=_TRENDS)

@@ -48,7 +48,7 @@ def _cell(pair: Pair, probe: Probe, settings: Settings) -> Cell:
     weights, found, note = pair.finetuned.weights, None, ""
     if settings.scan_pairs and origin.present:
         try:
-            swept = scan(pair, probe.sample(settings.scan_pairs, seed), seed=seed)
+            swept = scan(pair, probe.sample(settings.scan_pairs, seed), margin=margin, seed=seed)
             found = {name: getattr(swept, name) for name in ("location", "critical_layers", "sweep")}
         except InputError as error:  # the measurements stand without it
             note = f"not scanned: {error}"
@@ -73,7 +73,9 @@ def _cells(member: Member, probes: Sequence[Probe], settings: Settings, parts: P
     if not usable:
         return list(cells.values())
     needed = [each for probe in usable for each in probe.in_each_format(source.tokenizer)]
-    needed += [probe.sample(settings.scan_pairs, settings.seed) for probe in usable if settings.scan_pairs]
+    needed += [
+        probe.sample(settings.scan_pairs, settings.seed) for probe in usable if 0 < settings.scan_pairs < probe.pairs
+    ]
     with loaded_as_fits(source, member.placement, needed, "auto", settings.seed, parts) as pair:
         for probe in usable:
             notice(f"{member.label} on {probe.name}")

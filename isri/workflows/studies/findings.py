@@ -24,16 +24,18 @@ from isri.workflows.studies.spec import Design
 FORMAT_VERSION = 1
 _ABOUT = ("probe", "family", "model", "parameters", "step", "format", "version")
 _FIGURES = ("delta", "ci_low", "ci_high", "p", "coverage", "pairs", "method", "verdict", "published")
-_OF_THE_PAIR = ("origin", "location", "critical_layer", "critical_depth", "note", "error")
+_OF_THE_PAIR = ("origin", "location", "critical_layer", "critical_depth", "critical_coverage", "note", "error")
 _WHOLE_NUMBERS = dict.fromkeys(("parameters", "step", "pairs", "critical_layer"), "Int64")
-_DECIMALS = dict.fromkeys(("delta", "ci_low", "ci_high", "p", "coverage", "published", "critical_depth"), float)
+_DECIMALS = dict.fromkeys((*_FIGURES[:5], "published", "critical_depth", "critical_coverage"), float)
 
 
 def _of_the_pair(cell: Cell) -> dict[str, Any]:
     scan = cell["scan"] or {}
-    layer = next(iter(scan.get("critical_layers", ())), None)
-    depth = {} if layer is None else {"critical_layer": layer, "critical_depth": (layer + 1) / cell["layers"]}
-    return {"origin": cell["origin"], "location": scan.get("location"), "note": cell["note"] or None} | depth
+    found = {"origin": cell["origin"], "location": scan.get("location"), "note": cell["note"] or None}
+    if (layer := next(iter(scan.get("critical_layers", ())), None)) is not None:
+        found |= {"critical_layer": layer, "critical_depth": (layer + 1) / cell["layers"]}
+        found["critical_coverage"] = scan["sweep"][layer]["coverage"]
+    return found
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +104,7 @@ class Study(Plotted):
 
     def table(self) -> pd.DataFrame:
         shown = self.rows[["probe", "model", "step", "format", "version", *_FIGURES[:3], "published", "coverage"]]
-        shown = shown.join(self.rows[["verdict", "critical_depth"]])[self.rows["error"].isna()]
+        shown = shown.join(self.rows[["verdict", "critical_depth", "critical_coverage"]])[self.rows["error"].isna()]
         return shown.dropna(axis=1, how="all")
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from isri.cluster import connected
+from isri.cluster import Cluster, connected
 from isri.engine.journal import PARTS, Journal, digest
 from isri.engine.loading import Source
+from isri.engine.text import tokenize
 from isri.files import output_folder
 from isri.probing.probe import Probe
 from isri.progress import notice
@@ -18,7 +20,7 @@ from isri.workflows.studies.findings import Study
 from isri.workflows.studies.spec import Design, Member, read_design
 
 
-def _keys(design: Design, member: Member, stamps: dict[str, str], local: bool) -> list[str]:
+def _keys(design: Design, member: Member, stamps: dict[str, str]) -> list[str]:
     """For each probe, a hash of all that decides the cell. No weights are loaded for it."""
     source, placement, files = member.find(), member.placement, []
     side: Source | None
@@ -27,20 +29,44 @@ def _keys(design: Design, member: Member, stamps: dict[str, str], local: bool) -
             stamps[side.name] = stamps.get(side.name) or side.stamp  # many checkpoints may share one base
             files.append((side.name, stamps[side.name]))
             side = side.base
-    dtype = placement.sides()[1].precision if local or placement.dtype else None
-    words = sorted(source.tokenizer.get_vocab().items()), source.tokenizer.chat_template
-    pair = digest(files, words, repr(replace(placement, dtype=dtype)))
-    return [digest(pair, design.settings, probe) for probe in design.probes]
+    tokenizer, placement = source.tokenizer, replace(placement, dtype=placement.sides()[1].precision)
+    words = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.special_tokens_map
+    pair = digest(files, words, repr(placement), design.settings)
+    return [digest(pair, probe, tokenize(tokenizer, probe.prompts(), special=True)) for probe in design.probes]
 
 
-def _finished(jobs: Sequence[Any], parts: Path | None, ray: str | None) -> Iterator[tuple[int, list[Cell]]]:
-    if ray is None or not jobs:
+def _finished(jobs: Sequence[Any], parts: Path | None, cluster: Cluster | None) -> Iterator[tuple[int, list[Cell]]]:
+    if cluster is None:
         yield from enumerate(run_member(member, probes, settings, parts) for member, probes, settings in jobs)
         return
-    with connected(ray, [member.placement for member, *_ in jobs]) as cluster:
-        for index, cells in cluster.map(run_member, [(*job, None) for job in jobs]):
-            notice(f"{jobs[index][0].label} is back.")
-            yield index, [failure(cells)] * len(jobs[index][1]) if isinstance(cells, Exception) else cells
+    for index, cells in cluster.map(run_member, [(*job, None) for job in jobs]):
+        notice(f"{jobs[index][0].label} is back.")
+        yield index, [failure(cells)] * len(jobs[index][1]) if isinstance(cells, Exception) else cells
+
+
+def _cells(design: Design, journal: Journal, cluster: Cluster | None) -> list[list[Cell]]:
+    """By member and probe: those that the journal has, and the others, which it is given."""
+    members = [replace(m, placement=cluster.settled(m.placement)) if cluster else m for m in design.members]
+    stamps: dict[str, str] = {}
+    keys: list[list[str]] = []
+    cells: list[list[Any]] = []
+    for member in members:
+        try:
+            keys.append([""] * len(design.probes) if journal.folder is None else _keys(design, member, stamps))
+            cells.append([journal.recall(key) for key in keys[-1]])
+        except Exception as error:
+            notice(f"{member.label} is left out: {error}")
+            keys.append([])
+            cells.append([failure(error)] * len(design.probes))
+    missing = {row: [i for i, cell in enumerate(found) if cell is None] for row, found in enumerate(cells)}
+    rows = [row for row in missing if missing[row]]
+    jobs = [(members[row], [design.probes[i] for i in missing[row]], design.settings) for row in rows]
+    for index, found in _finished(jobs, journal.folder, cluster):
+        for column, cell in zip(missing[rows[index]], found, strict=True):
+            cells[rows[index]][column] = cell
+            if "error" not in cell and not cell["note"]:
+                journal.note(keys[rows[index]][column], cell)
+    return cells
 
 
 def study(
@@ -62,26 +88,8 @@ def study(
     placed = {"dtype": dtype, "device": device, "device_map": device_map, "bits": bits}
     design = read_design(source, [probes] if isinstance(probes, str | Path | Probe) else list(probes or ()), placed)
     journal = Journal(None if out is None else output_folder(out) / PARTS)
-    stamps: dict[str, str] = {}
-    keys: list[list[str]] = []
-    cells: list[list[Any]] = []
-    for member in design.members:
-        try:
-            keys.append([""] * len(design.probes) if out is None else _keys(design, member, stamps, ray is None))
-            cells.append([journal.recall(key) for key in keys[-1]])
-        except Exception as error:
-            notice(f"{member.label} is left out: {error}")
-            keys.append([])
-            cells.append([failure(error)] * len(design.probes))
-    missing = {row: [i for i, cell in enumerate(found) if cell is None] for row, found in enumerate(cells)}
-    rows = [row for row in missing if missing[row]]
-    jobs = [(design.members[row], [design.probes[i] for i in missing[row]], design.settings) for row in rows]
-    for index, found in _finished(jobs, journal.folder, ray):
-        for column, cell in zip(missing[rows[index]], found, strict=True):
-            cells[rows[index]][column] = cell
-            if "error" not in cell and not cell["note"]:
-                journal.note(keys[rows[index]][column], cell)
-    result = Study(design, cells)
+    with nullcontext() if ray is None else connected(ray, [member.placement for member in design.members]) as cluster:
+        result = Study(design, _cells(design, journal, cluster))
     if out is not None:
         result.save(out)
     return result
