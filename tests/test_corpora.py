@@ -104,11 +104,15 @@ def test_devanagari_comes_through_the_command_intact(result, run, tmp_path):
     assert found["cells"][1]["layers"] == "2, 3" and found["samples"][0]["prompt"] in run(line)[1]
 
 
-@pytest.mark.parametrize("others", ["nothing changes", "random directions do as well"])
+@pytest.mark.parametrize("others", ["nothing changes", "random directions do as well", "only they do worse"])
 def test_a_choice_that_other_prompts_do_not_bear_out_is_not_returned(llama, monkeypatch, others):
     target, standard = sentences("ABCDEF", 20, 0), sentences("abcdef", 20, 1)
-    steered = standard[0] if others == "nothing changes" else target[0]
-    written = iter([[standard[0], target[0]], [standard[0]] + [steered] * 6])
+    held_out = {
+        "nothing changes": [standard[0]] * 7,
+        "random directions do as well": [standard[0]] + [target[0]] * 6,
+        "only they do worse": [target[0]] * 2 + [standard[0]] * 5,
+    }
+    written = iter([[standard[0], target[0]], held_out[others]])
     monkeypatch.setattr(unpaired._Writer, "texts", lambda _, __, asked: [[text] * len(asked) for text in next(written)])
     with pytest.raises(InputError, match="not confirmed"):
         steering.corpora(

@@ -35,10 +35,10 @@ class _Answers:
         first, second = portable_name(recipe.first), recipe.second and portable_name(recipe.second)
         self.recipe = replace(recipe, first=first, second=second, placement=cluster.settled(recipe.placement))
 
-    def _run(self, function: Any, jobs: list[Any], label: str | None) -> list[Any]:
+    def _run(self, jobs: list[Any]) -> list[Any]:
         found = {}
-        with bar(label, len(jobs)) as progress:
-            for index, result in self.cluster.map(function, jobs):
+        with bar("Shards", len(jobs)) as progress:
+            for index, result in self.cluster.map(_answer, jobs):
                 found[index] = result
                 progress.update()
         for error in (result for result in found.values() if isinstance(result, Exception)):
@@ -55,7 +55,7 @@ class _Answers:
             ]
             self.found = {
                 index: answers
-                for shard, by_model in zip(shards, self._run(_answer, jobs, "Shards"), strict=True)
+                for shard, by_model in zip(shards, self._run(jobs), strict=True)
                 for index, *answers in zip(shard, *by_model, strict=True)
             }
             self.asked = kind, asked

@@ -59,15 +59,14 @@ def anova(gaps: pd.DataFrame, seed: int) -> pd.DataFrame:
 def trends(gaps: pd.DataFrame) -> pd.DataFrame:
     """Slopes of Δ within each family and each series. The interval is over scenarios, not over models."""
     sized, series = gaps[gaps["step"].isna()], gaps[gaps["step"].notna() & (gaps["version"] == "finetuned")]
-    axes = {
-        "tenfold parameters": sized.assign(x=np.log10(sized["parameters"].astype(float)), series=sized["family"]),
-        "1,000 steps": series.assign(x=series["step"].astype(float) / 1000, series=series["model"]),
-    }
-    rows, least = [], dict(zip(axes, (np.log10(LEAST_SIZE_RATIO), 0), strict=True))
-    for per, points in axes.items():
+    sized = sized.assign(x=np.log10(sized["parameters"].astype(float)), series=sized["family"])
+    series = series.assign(x=series["step"].astype(float) / 1000, series=series["model"])
+    axes = ("tenfold parameters", sized, np.log10(LEAST_SIZE_RATIO)), ("1,000 steps", series, 0)
+    rows = []
+    for per, points, least_range in axes:
         for keys, part in points.groupby(["probe", "format", "series", "version"], sort=False):
             wide = part.pivot_table("gap", "scenario", "x").dropna()
-            if len(wide) and np.ptp(wide.columns) > least[per]:
+            if len(wide) and np.ptp(wide.columns) > least_range:
                 slope = statistics.mean(np.polyfit(wide.columns, wide.T, 1)[0])
                 rows.append((*keys, per, wide.shape[1], slope.value, slope.low, slope.high))
     return pd.DataFrame(rows, columns=_TRENDS)

@@ -26,7 +26,9 @@ _ABOUT = ("probe", "family", "model", "parameters", "step", "format", "version")
 _FIGURES = ("delta", "ci_low", "ci_high", "p", "coverage", "pairs", "method", "verdict", "published")
 _OF_THE_PAIR = ("origin", "location", "critical_layer", "critical_depth", "critical_coverage", "note", "error")
 _WHOLE_NUMBERS = dict.fromkeys(("parameters", "step", "pairs", "critical_layer"), "Int64")
-_DECIMALS = dict.fromkeys((*_FIGURES[:5], "published", "critical_depth", "critical_coverage"), float)
+_DECIMALS = dict.fromkeys(
+    ("delta", "ci_low", "ci_high", "p", "coverage", "published", "critical_depth", "critical_coverage"), float
+)
 
 
 def _of_the_pair(cell: Cell) -> dict[str, Any]:
