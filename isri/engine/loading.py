@@ -3,15 +3,17 @@
 import copy
 import hashlib
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import xxhash
 from accelerate.hooks import remove_hook_from_submodules
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
@@ -38,6 +40,13 @@ def _file(name: str, filename: str) -> str | None:
 
 def _unreadable(name: str, error: Exception) -> InputError:
     return InputError(f"Cannot load {name!r}: {' '.join(str(error).split())[:300]}")
+
+
+def _unmapped() -> Any:
+    """A mapped file stays resident beside its converted weights. `from_pretrained` has no option to read in parts."""
+    return mock.patch(
+        "transformers.modeling_utils.safe_open", lambda *args, **kw: safe_open(*args, **kw | {"backend": "pread"})
+    )
 
 
 def portable_name(name: str) -> str:
@@ -189,9 +198,10 @@ class Source:
         config = copy.deepcopy(self.config)
         config.num_hidden_layers = blocks or config.num_hidden_layers
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.name, config=config, output_loading_info=True, **options
-            )
+            with _unmapped() if config.dtype != placement.precision else nullcontext():
+                model, report = AutoModelForCausalLM.from_pretrained(
+                    self.name, config=config, output_loading_info=True, **options
+                )
         except (OSError, RuntimeError, ValueError, SafetensorError) as error:
             raise _unreadable(self.name, error) from error
         if report["missing_keys"]:
