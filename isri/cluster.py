@@ -24,10 +24,6 @@ class _Worker:
             return InputError(str(error))
 
 
-def _precision(placement: Placement) -> Any:
-    return placement.sides()[1].precision
-
-
 def _slots(nodes: Sequence[dict[str, float]], placements: Sequence[Placement]) -> list[dict[str, float]]:
     """The resources of each worker. A model that is spread over devices needs a machine to itself."""
     spread = any(each.device_map or each.sides()[0] != each.sides()[1] for each in placements)
@@ -102,7 +98,7 @@ class Cluster:
     def settled(self, placement: Placement) -> Placement:
         """With its precision named. Machines may differ in the one that they would choose, so one chooses for all."""
         if placement.dtype is None and (key := repr(placement)) not in self._precisions:
-            [(_, found)] = self.map(_precision, [(placement,)])
+            [(_, found)] = self.map(Placement.pair_precision, [(placement,)])
             self._precisions[key] = None if isinstance(found, Exception) else found  # its jobs will say what is wrong
         return replace(placement, dtype=placement.dtype or self._precisions[repr(placement)])
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
 
 import isri
 from isri import InputError, Patch
-from isri.engine import adapters, room
+from isri.engine import adapters, loading, room
 from isri.engine.anatomy import dense, structural_copy
 from isri.engine.loading import Source
 from isri.engine.packing import Request, single_pack
@@ -42,6 +42,15 @@ def storages(model):
     modules = list(model.weights.plain.modules())
     tensors = [*model.weights.plain.parameters(), *(m.held.codes for m in modules if hasattr(m, "held"))]
     return {tensor.data_ptr() for tensor in tensors}
+
+
+def test_weights_that_are_converted_are_read_without_mapping_their_file(tmp_path, monkeypatch):
+    network, backends = tiny.network().bfloat16(), []
+    folder, opened = tiny.saved(network, tmp_path / "model"), loading.safe_open
+    monkeypatch.setattr(loading, "safe_open", lambda *a, **options: backends.append(options) or opened(*a, **options))
+    loaded = isri.Model.load(folder, dtype="float32", device="cpu").weights.plain
+    assert [options["backend"] for options in backends] == ["pread"]
+    assert all(map(torch.equal, loaded.parameters(), network.float().parameters()))
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

@@ -13,7 +13,7 @@ from isri.engine.journal import Journal
 from isri.engine.loading import Source, with_rows_from
 from isri.engine.model import Model, check_layer
 from isri.engine.placement import Placement
-from isri.engine.room import Load, check_room
+from isri.engine.room import Load, Loads, check_room
 from isri.engine.sites import Intervention, Restore
 from isri.errors import InputError
 
@@ -87,6 +87,15 @@ class PairSource:
         first, second = placement.sides()
         return ([] if self._shared(placement) else self.pretrained.loads(first, blocks)) + self.finetuned.loads(second)
 
+    def _turn(self, side: int, placement: Placement) -> list[Load]:
+        sides = placement.sides()
+        return self.pretrained.loads(sides[0], 1) + (self.pretrained, self.finetuned)[side].loads(sides[side])
+
+    @property
+    def turns(self) -> list[Loads]:
+        """What a scan in turn holds: each model, beside the pretrained one's embeddings and first block."""
+        return [partial(self._turn, side) for side in (0, 1)]
+
     def model(self, side: Source, network: Any) -> Model:
         return replace(Model.of(network, self.tokenizer, side.name), source=side)
 
@@ -105,7 +114,8 @@ class PairSource:
         check_layer(patch.layer if patch else 0, layers)
         whole = patch is None or shared or self.pretrained.loaded is not None or self.pretrained.base is not None
         blocks = None if whole or patch is None or patch.layer + 1 == layers else patch.layer + 1
-        check_room(f"{self.pretrained.name} with {self.finetuned.name}", partial(self.loads, blocks=blocks), placement)
+        both = f"{self.pretrained.name} with {self.finetuned.name}"
+        check_room(both, partial(self.loads, blocks=blocks), placement, self.turns)
         fingerprint = cache(lambda: self.donor(placement).weights.fingerprint)
         if blocks and patch and patch.models:  # it will be asked for, and there is most room for it now
             fingerprint()

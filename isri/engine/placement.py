@@ -65,6 +65,10 @@ class Placement:
             return torch.bfloat16 if fast_bfloat16(self.target) else torch.float32
         return DTYPES.get(self.dtype, self.dtype)
 
+    def pair_precision(self) -> torch.dtype:
+        """That of a pair's finetuned model, on the machine that is asked."""
+        return self.sides()[1].precision
+
     def loading_options(self, quantised: bool) -> dict[str, Any]:
         """For `from_pretrained`. Four bits means what QLoRA trains on: NF4, with its scales quantised too."""
         options = {"dtype": self.precision, "device_map": self.device_map or {"": self.target}}

@@ -31,31 +31,29 @@ class Load(NamedTuple):
     copied: Sequence[str] = ()  # an adapter's tensors; each gives the layer that it lies in a matrix of its own
 
 
+Loads = Callable[[Placement], Sequence[Load]]
+
+
 def stored_bits(config: Any) -> int | None:
     """The bits of a checkpoint that was saved quantised."""
     settings = dict(getattr(config, "quantization_config", None) or {})
     return (4 if settings.get("load_in_4bit") or settings.get("_load_in_4bit") else 8) if settings else None
 
 
-def _skeleton(config: Any) -> Any:
+def parameter_counts(config: Any, copied: Sequence[str] = ()) -> tuple[int, int]:
+    """All parameters, twice those of a layer with a `copied` tensor in it; and those in the matrices of the blocks."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
-
-
-def parameter_counts(config: Any) -> tuple[int, int]:
-    """All parameters, and those in the matrices of the blocks."""
-    model = _skeleton(config)
-    matrices = sum(w.numel() for name, w in model.named_parameters() if w.ndim == 2 and any(map(str.isdigit, name)))
-    return model.num_parameters(), matrices
+        model = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+    weights = dict(model.named_parameters()).items()
+    matrices = sum(w.numel() for name, w in weights if w.ndim == 2 and any(map(str.isdigit, name)))
+    again = sum(w.numel() for name, w in weights if any(c.startswith(name.removesuffix("weight")) for c in copied))
+    return model.num_parameters() + again, matrices
 
 
 def footprint(load: Load) -> float:
-    total, matrices = parameter_counts(load.config)
+    total, matrices = parameter_counts(load.config, load.copied)
     width, bits = load.placement.precision.itemsize, stored_bits(load.config) or load.placement.bits
     share = 1 if load.blocks is None else load.blocks / load.config.num_hidden_layers
-    weights = _skeleton(load.config).named_parameters() if load.copied else ()
-    sizes = {name.removesuffix("weight"): weight.numel() for name, weight in weights}
-    total += sum(size for layer, size in sizes.items() if any(name.startswith(layer) for name in load.copied))
     return (total - matrices) * width + share * matrices * (_BYTES[bits] if bits else width)
 
 
@@ -90,8 +88,8 @@ def shortage(loads: Sequence[Load]) -> str:
     return ""
 
 
-def check_room(what: str, loads: Callable[[Placement], Sequence[Load]], placement: Placement) -> None:
-    """Refuse what cannot fit, and name the changes under which it would."""
+def check_room(what: str, loads: Loads, placement: Placement, turns: Sequence[Loads] = ()) -> None:
+    """Refuse what cannot fit, and name the changes under which it would. `turns` is the same work in stages."""
     if not (lack := shortage(loads(placement))):
         return
     changes: dict[str, dict[str, Any]] = {
@@ -102,7 +100,7 @@ def check_room(what: str, loads: Callable[[Placement], Sequence[Load]], placemen
         "--device cpu": {"device": "cpu", "device_map": None},
     }
     fitting = [name for name, change in changes.items() if not shortage(loads(replace(placement, **change)))]
-    if len(each := loads(placement)) > 1 and not any(shortage([each[0]._replace(blocks=1), load]) for load in each):
+    if turns and not any(shortage(turn(placement)) for turn in turns):
         fitting.append("`isri scan` or `isri study`, which run one model after the other")
     least = sum(map(footprint, loads(replace(placement, dtype="bfloat16", bits=4)))) * _WORKING_ROOM
     advice = (

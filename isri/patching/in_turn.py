@@ -16,7 +16,7 @@ from isri.engine.journal import Journal
 from isri.engine.model import Model
 from isri.engine.pair import Pair, PairSource
 from isri.engine.placement import Placement
-from isri.engine.room import Load, check_room, shortage
+from isri.engine.room import check_room, shortage
 from isri.engine.scoring import record
 from isri.engine.shelf import Tape
 from isri.patching.sweep import Scan, scan
@@ -42,18 +42,13 @@ def _taped(donor: Model, probes: Sequence[Probe], method: str, seed: int) -> Mod
     return replace(donor, weights=weights)
 
 
-def _beside_stand_in(source: PairSource, side: int, placement: Placement) -> list[Load]:
-    sides = placement.sides()
-    return source.pretrained.loads(sides[0], 1) + (source.pretrained, source.finetuned)[side].loads(sides[side])
-
-
 @contextmanager
 def loaded_in_turn(
     source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
 ) -> Iterator[Pair]:
     """A pair that can measure and sweep these probes, and nothing else, with one model in memory at a time."""
-    for index, side in enumerate((source.pretrained, source.finetuned)):
-        check_room(side.name, partial(_beside_stand_in, source, index), placement)
+    for side, turn in zip((source.pretrained, source.finetuned), source.turns, strict=True):
+        check_room(side.name, turn, placement)
     with tempfile.TemporaryDirectory() as scratch:
         journal = Journal(parts or Path(scratch))
         donor = _taped(replace(source.donor(placement), journal=journal), probes, method, seed)

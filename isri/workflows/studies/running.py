@@ -29,7 +29,7 @@ def _keys(design: Design, member: Member, stamps: dict[str, str]) -> list[str]:
             stamps[side.name] = stamps.get(side.name) or side.stamp  # many checkpoints may share one base
             files.append((side.name, stamps[side.name]))
             side = side.base
-    tokenizer, placement = source.tokenizer, replace(placement, dtype=placement.sides()[1].precision)
+    tokenizer, placement = source.tokenizer, replace(placement, dtype=placement.pair_precision())
     words = sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.special_tokens_map
     pair = digest(files, words, repr(placement), design.settings)
     return [digest(pair, probe, tokenize(tokenizer, probe.prompts(), special=True)) for probe in design.probes]
