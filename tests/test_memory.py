@@ -3,6 +3,7 @@
 import copy
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import tiny
@@ -44,13 +45,40 @@ def storages(model):
     return {tensor.data_ptr() for tensor in tensors}
 
 
-def test_weights_that_are_converted_are_read_without_mapping_their_file(tmp_path, monkeypatch):
-    network, backends = tiny.network().bfloat16(), []
-    folder, opened = tiny.saved(network, tmp_path / "model"), loading.safe_open
-    monkeypatch.setattr(loading, "safe_open", lambda *a, **options: backends.append(options) or opened(*a, **options))
-    loaded = isri.Model.load(folder, dtype="float32", device="cpu").weights.plain
-    assert [options["backend"] for options in backends] == ["pread"]
-    assert all(map(torch.equal, loaded.parameters(), network.float().parameters()))
+def test_only_weights_that_are_converted_are_read_without_mapping_their_files(tmp_path, monkeypatch):
+    network, opened, calls = tiny.network(**WIDE).bfloat16(), loading.safe_open, []
+    network.save_pretrained(tmp_path, max_shard_size="100KB")
+    shards = len(list(tmp_path.glob("*.safetensors")))
+    monkeypatch.setattr(loading, "safe_open", lambda *a, **options: calls.append(options) or opened(*a, **options))
+    load = partial(isri.Model.load, tmp_path, tokenizer=tiny.tokenizer(), device="cpu")
+    load(dtype="bfloat16")
+    assert shards > 1 and not calls
+    load(dtype="bfloat16", bits=8)
+    assert all(map(torch.equal, load(dtype="float32").weights.plain.parameters(), network.float().parameters()))
+    assert [options["backend"] for options in calls] == ["pread"] * 2 * shards
+
+
+def test_a_fingerprint_is_the_one_that_stored_patches_hold():
+    network = tiny.network(intermediate_size=2**17 + 5)
+    for index, weight in enumerate(network.parameters()):
+        weight.copy_((torch.arange(weight.numel()) % 1009 + index).view_as(weight) / 512)
+    model = isri.Model.load(network, tokenizer=tiny.tokenizer())
+    assert model.weights.fingerprint == "f1f1653a6506186c355653a4874bbfdb"
+
+
+def test_an_adapter_that_adds_tokens_lends_them_without_a_second_base_or_is_counted(tmp_path, monkeypatch):
+    base, other = (tiny.saved(tiny.network(seed=seed), tmp_path / str(seed)) for seed in (0, 1))
+    network = AutoModelForCausalLM.from_pretrained(base)
+    network.resize_token_embeddings(259)
+    adapted = get_peft_model(network, LoraConfig(r=2, target_modules=["q_proj"]))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    read, names, placement = AutoModelForCausalLM.from_pretrained, [], Placement("float32", "cpu")
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda n, **kw: names.append(n) or read(n, **kw))
+    for pretrained, expected in ((base, [base]), (other, [other, base])):
+        names.clear()
+        source = PairSource.find(pretrained, tmp_path / "adapter")
+        assert source.donor(placement).weights.vocabulary == 259 and names == expected
+        assert [load.blocks for load in source.turns[0](placement)] == [None] * len(expected)
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

@@ -197,8 +197,9 @@ class Source:
         options = placement.loading_options(bool(stored)) | {"use_safetensors": True, "trust_remote_code": False}
         config = copy.deepcopy(self.config)
         config.num_hidden_layers = blocks or config.num_hidden_layers
+        converted = config.dtype != placement.precision or "quantization_config" in options
         try:
-            with _unmapped() if config.dtype != placement.precision else nullcontext():
+            with _unmapped() if converted else nullcontext():
                 model, report = AutoModelForCausalLM.from_pretrained(
                     self.name, config=config, output_loading_info=True, **options
                 )

@@ -87,7 +87,13 @@ class PairSource:
         first, second = placement.sides()
         return ([] if self._shared(placement) else self.pretrained.loads(first, blocks)) + self.finetuned.loads(second)
 
+    @property
+    def _adds_tokens(self) -> bool:
+        return self.finetuned.vocabulary > self.pretrained.vocabulary
+
     def _turn(self, side: int, placement: Placement) -> list[Load]:
+        if side == 0 and self.finetuned.base and self._adds_tokens:  # an adapter lends its rows only when loaded whole
+            return self.loads(placement)
         sides = placement.sides()
         return self.pretrained.loads(sides[0], 1) + (self.pretrained, self.finetuned)[side].loads(sides[side])
 
@@ -103,8 +109,9 @@ class PairSource:
         """The pretrained model by itself, as it would be in the pair."""
         first, second = placement.sides()
         network = self.pretrained.load(first)
-        if self.finetuned.vocabulary > self.pretrained.vocabulary:
-            network = with_rows_from(network, self.finetuned.load(second, blocks=None if self.finetuned.base else 1))
+        if self._adds_tokens:
+            known = (self.pretrained, network) if self._shared(placement) else None
+            network = with_rows_from(network, self.finetuned.load(second, None if self.finetuned.base else 1, known))
         return self.model(self.pretrained, network)
 
     def load(self, placement: Placement, patch: Bindable | None = None) -> Pair:

@@ -101,7 +101,7 @@ def check_room(what: str, loads: Loads, placement: Placement, turns: Sequence[Lo
     }
     fitting = [name for name, change in changes.items() if not shortage(loads(replace(placement, **change)))]
     if turns and not any(shortage(turn(placement)) for turn in turns):
-        fitting.append("`isri scan` or `isri study`, which run one model after the other")
+        fitting.append("a plain `isri scan` or `isri study`, which run one model after the other")
     least = sum(map(footprint, loads(replace(placement, dtype="bfloat16", bits=4)))) * _WORKING_ROOM
     advice = (
         f"It would fit with {', or '.join(fitting)}" if fitting else f"Even at 4 bits it takes {least / 1e9:.3g} GB"
