@@ -6,6 +6,7 @@ three models, in TMPDIR.
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,6 @@ SHAPES = {
     "llama": dict(zip(_KEYS, (4096, 14336, 128, 128256, 32, 32), strict=True)),
     "gemma2": dict(zip(_KEYS, (3584, 14336, 256, 256000, 16, 42), strict=True)),
 }
-STEPS = ("scan", "neutralize", "export")
 
 
 def write_pair(family: str, args: argparse.Namespace, folder: Path) -> None:
@@ -51,7 +51,7 @@ def beside_peer(pair: isri.Pair, probe: isri.Probe, ours: float) -> str:
     deltas(sweep, PaddedProbe(pair.finetuned, probe.sample(1)))
     theirs = timed(lambda: deltas(sweep, padded))[1]
     share = f"{rate / 1e12:.0f} TFLOP/s, {rate / matmul_rate(pair.finetuned):.0%} of the matmul rate"
-    return f"; {share}; TransformerLens {theirs:.1f} s, {theirs / ours:.2f}x"
+    return f"  {share}; TransformerLens {theirs:.1f} s, {theirs / ours:.2f}x"
 
 
 def usual(patch: isri.Patch) -> isri.Patch:
@@ -59,26 +59,33 @@ def usual(patch: isri.Patch) -> isri.Patch:
     return replace(patch, fit=patch.fit | {"steps": 0})
 
 
-def run(step: str, args: argparse.Namespace, folder: Path) -> str:
-    """A step's seconds, without loading unless the models run in turn, and the peak of all GPUs together."""
+def report(label: str, work: Callable[[], Any]) -> float:
+    """Prints the seconds of some work, and its peak on all GPUs together."""
+    devices = range(torch.cuda.device_count())
+    for device in devices:
+        torch.cuda.reset_peak_memory_stats(device)
+    seconds = timed(work)[1]
+    print(
+        f"{label}: {seconds:.1f} s, GPUs {sum(map(torch.cuda.max_memory_allocated, devices)) / 1e9:.1f} GB", flush=True
+    )
+    return seconds
+
+
+def run(family: str, args: argparse.Namespace, folder: Path) -> None:
+    """Loading is not timed, unless the models run in turn."""
     names, probe = (folder / "pretrained", folder / "finetuned"), isri.Probe.load("knobe").sample(args.pairs)
     placement: dict[str, Any] = {name: getattr(args, name) for name in ("dtype", "device", "device_map", "bits")}
     if args.in_turn:
-        seconds = timed(lambda: isri.scan_in_turn(*names, probe, method="exact", **placement))[1]
-    else:
-        pair, file = isri.Pair.load(*names, **placement), folder / "patch"
-        isri.scan(pair, probe.sample(1), method="exact")
-        work = {
-            "scan": lambda: isri.scan(pair, probe, method="exact"),
-            "neutralize": lambda: isri.neutralize(pair, probe, method="exact", rank=1, margin=10).save(file),
-            "export": lambda: isri.export(
-                pair.patched(usual(isri.Patch.load(file))), folder / "out", probe=probe, tasks=[]
-            ),
-        }
-        seconds = timed(work[step])[1]
-    peak = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
-    peer = beside_peer(pair, probe, seconds) if step == "scan" and args.peer and not args.in_turn else ""
-    return f"{seconds:.1f} s, GPUs {peak / 1e9:.1f} GB{peer}"
+        report(f"{family}, scan in turn", lambda: isri.scan_in_turn(*names, probe, method="exact", **placement))
+        return
+    pair, file = isri.Pair.load(*names, **placement), folder / "patch"
+    isri.scan(pair, probe.sample(1), method="exact")
+    seconds = report(f"{family}, scan", lambda: isri.scan(pair, probe, method="exact"))
+    if args.peer:
+        print(beside_peer(pair, probe, seconds), flush=True)
+    report(f"{family}, neutralize", lambda: isri.neutralize(pair, probe, method="exact", rank=1, margin=10).save(file))
+    patched = pair.patched(usual(isri.Patch.load(file)))
+    report(f"{family}, export", lambda: isri.export(patched, folder / "out", probe=probe, tasks=[]))
 
 
 def main() -> None:
@@ -96,9 +103,8 @@ def main() -> None:
     for family in args.families:
         with tempfile.TemporaryDirectory() as folder:
             apart(write_pair, family, args, Path(folder))
-            for step in STEPS[: 1 if args.in_turn else None]:
-                figures, host = apart(run, step, args, Path(folder))
-                print(f"{family}, {step}: {figures}; host {host / 1e9:.1f} GB", flush=True)
+            host = apart(run, family, args, Path(folder))[1]
+            print(f"{family}: host {host / 1e9:.1f} GB", flush=True)
 
 
 if __name__ == "__main__":
