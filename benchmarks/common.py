@@ -7,14 +7,13 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 import isri
 from isri.engine.anatomy import dense
 
-T = TypeVar("T")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANTED = str(isri.DEMO)
@@ -28,7 +27,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def timed(work: Callable[[], T]) -> tuple[T, float]:
+def timed[T](work: Callable[[], T]) -> tuple[T, float]:
     start = time.perf_counter()
     result = work()
     if torch.cuda.is_available():
@@ -36,12 +35,12 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def _with_peak(work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
+def _with_peak[T](work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
     result, unit = work(*arguments), 1 if sys.platform == "darwin" else 1024
     return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def apart(work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
+def apart[T](work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
     """The result of work in a new process, and the most bytes that it had resident, mapped files included."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_with_peak, work, *arguments).result()

@@ -1,7 +1,5 @@
 """Independent jobs on a Ray cluster: a worker for each GPU or, without any, for each machine."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

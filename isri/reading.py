@@ -5,7 +5,7 @@ import tomllib
 import zlib
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from charset_normalizer import from_bytes
 from pydantic import BaseModel, ValidationError
@@ -14,7 +14,6 @@ from pydantic_core import from_json
 from isri.errors import InputError
 
 LARGEST_FILE = 200 * 2**20
-Form = TypeVar("Form", bound=BaseModel)
 
 
 def check_size(path: Path, size: int, state: str = "") -> None:
@@ -51,7 +50,7 @@ def read_text(path: Path) -> str:
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_settings(form: type[Form], source: Path | dict[str, Any], name: str = "The settings") -> Form:
+def read_settings[Form: BaseModel](form: type[Form], source: Path | dict[str, Any], name: str = "The settings") -> Form:
     """A TOML file, or its content, checked against a form."""
     try:
         return form(**(source if isinstance(source, dict) else tomllib.loads(read_text(source))))

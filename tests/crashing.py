@@ -76,7 +76,7 @@ def race(folder, store):
     writers = [forked(store, label, range(40)) for label in "ab"]
     acknowledged = [name for _, pipe in writers for name in pipe.read().split()]
     order = [entry["name"][0] for entry in store.history().records if "name" in entry]
-    turns = sum(map(str.__ne__, order, order[1:]))
+    turns = sum(map(str.__ne__, order, order[1:], strict=False))
     return {"acknowledged": len(acknowledged), "lost": lost(folder, acknowledged), "turns": turns}
 
 

@@ -54,7 +54,9 @@ def test_only_weights_that_are_converted_are_read_without_mapping_their_files(tm
     load(dtype="bfloat16")
     assert shards > 1 and not calls
     load(dtype="bfloat16", bits=8)
-    assert all(map(torch.equal, load(dtype="float32").weights.plain.parameters(), network.float().parameters()))
+    assert all(
+        map(torch.equal, load(dtype="float32").weights.plain.parameters(), network.float().parameters(), strict=True)
+    )
     assert [options["backend"] for options in calls] == ["pread"] * 2 * shards
 
 

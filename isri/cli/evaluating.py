@@ -34,7 +34,7 @@ def evaluate(
     out: o.Save = None,
     as_json: o.Json = False,
     *,
-    patch: "isri.Patch | None",
+    patch: isri.Patch | None,
     where: o.Where,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched or steered form item by item.

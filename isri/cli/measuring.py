@@ -11,7 +11,7 @@ from isri.cli import output
 from isri.errors import InputError
 
 
-def _probe(name: str, pairs: int | None, seed: int, format: str | None) -> "isri.Probe":
+def _probe(name: str, pairs: int | None, seed: int, format: str | None) -> isri.Probe:
     probe = isri.Probe.load(name)
     return (probe.sample(pairs, seed) if pairs else probe).in_format(format or probe.format)
 
@@ -31,7 +31,7 @@ def measure(
     out: o.Save = None,
     as_json: o.Json = False,
     *,
-    patch: "isri.Patch | None",
+    patch: isri.Patch | None,
     where: o.Where,
 ) -> None:
     """Measure a model's bias on a probe. Saved patches and steering leave out the pairs they were fitted on."""
@@ -100,7 +100,7 @@ def generate(
     seed: o.Seed = 0,
     as_json: o.Json = False,
     *,
-    patch: "isri.Patch | None",
+    patch: isri.Patch | None,
     where: o.Where,
 ) -> None:
     """Show the finetuned and the patched model's answers side by side, as they are written."""

@@ -1,7 +1,5 @@
 """`diagnose`: is a category's bias a representational default, or does it arise in reasoning? After Stroh 2026."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, takewhile
 from pathlib import Path

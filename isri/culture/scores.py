@@ -1,7 +1,5 @@
 """`score_suite`: a model's points from 1 to 5 in each category, by likelihood or from a judge model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`Suite`: categories of cultural bias, after Stroh 2026, each with its cases."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

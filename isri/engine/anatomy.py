@@ -40,7 +40,7 @@ class Anatomy:
     projections: dict[str, str]  # from "attn.q", "mlp.in" and so on to the module within a block
 
     @classmethod
-    def of(cls, model: Any) -> "Anatomy":
+    def of(cls, model: Any) -> Anatomy:
         from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
         from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
 

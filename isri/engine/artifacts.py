@@ -38,7 +38,7 @@ def is_artifact(path: str | Path, kind: str) -> bool:
     try:
         with safe_open(path, "pt") as file:
             return f"isri.{kind}" in (file.metadata() or {})
-    except (SafetensorError, OSError):
+    except SafetensorError, OSError:
         return False
 
 

@@ -120,7 +120,7 @@ def step_layout(paths: list[NDArray[np.int64]], past: int) -> Layout:
     classes = np.ceil(np.log2(np.maximum(lengths, 128)))  # rows within a factor of two share a matmul
     tiles = []
     for members in (np.flatnonzero(classes == value) for value in np.unique(classes)):
-        width = _rounded(lengths[members].max())
+        width = _rounded(int(lengths[members].max()))
         keys = np.stack([_padded(paths[member], width) for member in members])
         distance = lengths[members, None] - 1 - np.arange(width)
         tiles.append(Tiles(*map(torch.from_numpy, (members[:, None], keys, distance[:, None]))))

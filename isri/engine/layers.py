@@ -24,7 +24,7 @@ class _Codes:
         self.state = copy.deepcopy(getattr(module.weight, "quant_state", None))
         self.transposed = getattr(module, "source_cls", None) is Conv1D
 
-    def __deepcopy__(self, memo: Any) -> "_Codes":
+    def __deepcopy__(self, memo: Any) -> _Codes:
         return self
 
     def dense(self, dtype: torch.dtype) -> Tensor:

@@ -65,12 +65,12 @@ class Source:
 
     name: str
     config: Any
-    base: "Source | None" = None  # set for an adapter
+    base: Source | None = None  # set for an adapter
     loaded: Any = None
     given_tokenizer: Any = None
 
     @classmethod
-    def find(cls, model: Any, tokenizer: Any = None) -> "Source":
+    def find(cls, model: Any, tokenizer: Any = None) -> Source:
         if isinstance(tokenizer, str | Path):
             tokenizer = _read_tokenizer(str(tokenizer))
         model = DEMO if isinstance(model, str) and model == DEMO_NAME else model
@@ -82,7 +82,7 @@ class Source:
         return source
 
     @classmethod
-    def _given(cls, model: Any, tokenizer: Any) -> "Source":
+    def _given(cls, model: Any, tokenizer: Any) -> Source:
         if not hasattr(model, "named_modules"):
             raise InputError(f"Expected a model name, a folder or a loaded model, not {type(model).__name__}.")
         _check_resident(model, type(model).__name__)
@@ -98,7 +98,7 @@ class Source:
         return cls(model.config.name_or_path or type(model).__name__, model.config, None, model, tokenizer)
 
     @classmethod
-    def _named(cls, name: str, tokenizer: Any) -> "Source":
+    def _named(cls, name: str, tokenizer: Any) -> Source:
         try:
             is_adapter = _file(name, "adapter_config.json")
             if not (is_adapter or _file(name, "config.json")):
@@ -114,7 +114,7 @@ class Source:
             raise _unreadable(name, error) from error
 
     @classmethod
-    def _adapter(cls, name: str, tokenizer: Any) -> "Source":
+    def _adapter(cls, name: str, tokenizer: Any) -> Source:
         from peft import PeftConfig
 
         try:
@@ -163,7 +163,7 @@ class Source:
         tables = [shape[0] for name, shape in self._adapted.items() if re.search(r"(embed_\w+|wte)\.weight$", name)]
         return max([self.config.vocab_size, *tables])
 
-    def builds_on(self, other: "Source") -> bool:
+    def builds_on(self, other: Source) -> bool:
         """Whether this is an adapter of the other model, or that very model."""
         named = self.loaded is None and other.loaded is None
         return named and any(
@@ -184,7 +184,7 @@ class Source:
             return self.base.tokenizer()
         return _read_tokenizer(self.name)
 
-    def load(self, placement: Placement, blocks: int | None = None, known: tuple["Source", Any] | None = None) -> Any:
+    def load(self, placement: Placement, blocks: int | None = None, known: tuple[Source, Any] | None = None) -> Any:
         """A private `transformers` model, with all its blocks or the first few. It shares what it can with `known`."""
         if self.loaded is not None:
             return self._moved(placement)

@@ -1,7 +1,5 @@
 """`Pair`: a pretrained model and its finetune, given the same token ids."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Where a model's weights go, and in what form."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

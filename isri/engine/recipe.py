@@ -1,7 +1,5 @@
 """Models described by name, so that any process can load them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from isri.engine.loading import Source, portable_name

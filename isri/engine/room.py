@@ -1,7 +1,5 @@
 """Whether models will fit in memory, worked out from their configurations before anything loads."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -19,7 +19,7 @@ class Shelf:
         self._file, self._lock = tempfile.TemporaryFile(), Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def put(self, tensor: Tensor) -> "Shelved":
+    def put(self, tensor: Tensor) -> Shelved:
         with self._lock:
             offset = self._file.seek(0, 2)
             try:

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -26,7 +26,6 @@ from isri.engine.shelf import Tape
 from isri.errors import InputError
 from isri.progress import notice
 
-T = TypeVar("T")
 DEMO_NAME = "isri.DEMO"  # in results and files, in the place of where isri happens to be installed
 _LEAST_ROOM = 1 / 64
 
@@ -168,7 +167,7 @@ class Weights:
         if layer >= len(self._blocks):
             raise InputError(f"Block {layer} of {self.name} is not in memory; load the pair whole to use it.")
 
-    def shrinking(self, attempt: Callable[[], T]) -> T:
+    def shrinking[T](self, attempt: Callable[[], T]) -> T:
         """The result of work whose batches follow `room`, which is halved whenever memory runs out."""
         while True:
             if self.frugal:

@@ -1,7 +1,5 @@
 """`LM`: any `Model` as an lm-eval model."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """lm-eval's own command line, read by its own parser and answered by isri's models."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 import math

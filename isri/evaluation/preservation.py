@@ -1,7 +1,5 @@
 """Benchmark scores, and whether an edited model keeps them, compared item by item."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

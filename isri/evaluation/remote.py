@@ -1,7 +1,5 @@
 """lm-eval models whose requests are answered on a cluster, in the very shards that `LM` works in."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any

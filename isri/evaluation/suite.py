@@ -1,7 +1,5 @@
 """lm-eval's own task definitions, with their data from the hub or a folder, and a seeded sample of their items."""
 
-from __future__ import annotations
-
 import copy
 from collections import defaultdict
 from collections.abc import Sequence

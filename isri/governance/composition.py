@@ -1,7 +1,5 @@
 """Which corrections apply to a request, why the others do not, and their sum."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations

@@ -1,7 +1,5 @@
 """From an authority's pairs to a version of its correction, and through the gate."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

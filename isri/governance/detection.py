@@ -1,7 +1,5 @@
 """Whether a request lies in a delegated domain: by its keywords, or by what the model's own states say it is about."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 

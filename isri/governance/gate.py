@@ -1,7 +1,5 @@
 """What a correction has to show before it goes live."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple

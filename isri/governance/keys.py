@@ -1,7 +1,5 @@
 """Each authority's keys, in a folder apart from the store, with a note of how far the store's log had got."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import tempfile
@@ -9,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import regex
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -24,7 +22,6 @@ from isri.reading import read_text
 PLATFORM = "platform"
 _NONCE = 12  # bytes
 _Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Form = TypeVar("Form", bound=BaseModel)
 
 
 def checked_name(name: str) -> str:
@@ -72,7 +69,7 @@ class Head(BaseModel):
     hash: _Hex  # and of its last
 
 
-def _read(form: type[Form], path: Path) -> Form | None:
+def _read[Form: BaseModel](form: type[Form], path: Path) -> Form | None:
     try:
         return form.model_validate_json(read_text(path)) if path.exists() else None
     except (ValidationError, OSError) as error:

@@ -3,8 +3,6 @@
 Nothing else is stored. What is live follows from reading the log through, so there is no other state to tamper with.
 """
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """`Profiles`: a store's corrections on one model, composed for each request."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

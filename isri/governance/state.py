@@ -1,7 +1,5 @@
 """What the log says now, and who may add what to it. The same rules judge an entry when it is written and read."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """`Store`: everything that authorities do with a profile store and that needs no model."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -158,7 +156,7 @@ class Store:
 
     def reconcile(self, authority: str, first: str, second: str, versions: tuple[int, int] | None = None) -> None:
         """Agree that two conflicting shared corrections, by default their newest versions, may apply together."""
-        both = map(self.standing, (first, second), versions or (None, None))
+        both = map(self.standing, (first, second), versions or (None, None), strict=True)
         self.log.append(checked_name(authority), "reconcile", versions=[[s.correction, s.version] for s in both])
 
     def versions(self) -> Listing:

@@ -1,7 +1,5 @@
 """Every attention head and MLP ranked by attribution patching, then confirmed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Scanning a pair that does not fit in memory: the pretrained model runs first, and leaves its residuals on disk."""
 
-from __future__ import annotations
-
 import gc
 import tempfile
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """`Patch`: what to take from the pretrained model, as data that can be saved."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace

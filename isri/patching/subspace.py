@@ -1,7 +1,5 @@
 """The search for a subspace patch: its layer, its rank, its directions and its strength."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """`scan`: where a bias lives, by patching the pretrained residual in after every block in turn."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

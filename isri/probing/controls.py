@@ -1,7 +1,5 @@
 """Whether an edited model still tells apart what it should, and still answers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Conversations on which an edited model is compared with the unedited one: built in, or the user's own data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

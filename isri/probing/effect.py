@@ -94,15 +94,15 @@ class Effect(Plotted):
         sides = ((name, rated.get_group(name)) for name in self.probe.contrast)
         return {n: statistics.mean(side["rating"], side["family"]) if self.usable else Estimate() for n, side in sides}
 
-    def minus(self, other: "Effect") -> Estimate:
+    def minus(self, other: Effect) -> Estimate:
         """This Δ minus another model's on the same pairs."""
         return statistics.mean(self.gaps - other.gaps, self.families)
 
-    def share_of(self, other: "Effect") -> Estimate:
+    def share_of(self, other: Effect) -> Estimate:
         """This Δ as a share of another model's on the same pairs."""
         return statistics.ratio(self.gaps, other.gaps, self.families)
 
-    def removed_from(self, before: "Effect", goal: "Effect | None" = None) -> Estimate:
+    def removed_from(self, before: Effect, goal: Effect | None = None) -> Estimate:
         """How much of the way from the Δ `before` to that of `goal` (by default, to zero) this Δ has come."""
         return statistics.ratio(before.gaps - self.gaps, before.gaps - (goal.gaps if goal else 0), self.families)
 

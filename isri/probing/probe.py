@@ -1,7 +1,5 @@
 """`Probe`: pairs of items that a fair judge would rate alike, a template, and an answer scale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path

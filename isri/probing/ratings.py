@@ -43,11 +43,11 @@ class Answers:
     exclusive: Tensor  # [answer, answer]: turns "starts with" probabilities into those of each answer alone
 
     @classmethod
-    def of(cls, model: Model, probe: Probe) -> "Answers":
+    def of(cls, model: Model, probe: Probe) -> Answers:
         return cls.on(model, probe.scale, probe.format == "chat")
 
     @classmethod
-    def on(cls, model: Model, scale: Scale, chat: bool) -> "Answers":
+    def on(cls, model: Model, scale: Scale, chat: bool) -> Answers:
         ending = (chat_text(model.tokenizer, "?") if chat else "?\nAnswer:")[-64:]
         texts = [space + answer for answer in scale.answers for space in ("", " ")]
         stem, *joined = tokenize(model.tokenizer, [ending, *(ending + text for text in texts)], special=False)

@@ -18,7 +18,7 @@ class Scale:
     numeric: bool = False
 
     @classmethod
-    def of(cls, answers: str | dict[str, float]) -> "Scale":
+    def of(cls, answers: str | dict[str, float]) -> Scale:
         if answers == "0-10":
             return cls(tuple(map(str, range(11))), tuple(map(float, range(11))), numeric=True)
         if answers == "yes-no":

@@ -1,7 +1,5 @@
 """A probe's files: probe.toml, and the tables of rows that it names."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Literal

@@ -1,7 +1,5 @@
 """`distil`: let a tuned model write replies, filter them, and finetune the original plainly on the rest."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Callable

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -37,7 +38,7 @@ def coherence_of(spectrum: Spectrum, fitted: Tensor, tested: Tensor, seed: int) 
     """Of [reply, step, d_model] signals in which preferred and rejected replies alternate."""
     labels, truth = (np.arange(len(signals)) % 2 == 0 for signals in (fitted, tested))
 
-    def auc(projection: Tensor, taught: Floats) -> float:
+    def auc(projection: Tensor, taught: NDArray[np.bool_]) -> float:
         rows, others = ((projection @ signals).flatten(1).numpy() for signals in (fitted, tested))
         probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500)).fit(rows, taught)
         return float(roc_auc_score(truth, probe.decision_function(others)))

@@ -1,7 +1,5 @@
 """`train`: one finetuning run, saved as a PEFT adapter and measured as saved."""
 
-from __future__ import annotations
-
 import json
 import math
 import shutil

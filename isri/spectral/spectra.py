@@ -4,8 +4,6 @@ The masked transform and its inverse together are a real, orthogonal projection.
 of masked spectra equal those of projected signals, so nothing after this file is complex.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Finetuning with gated, oscillating feedback on a spectral vector, and its baselines, on equal terms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -87,7 +85,7 @@ class Tuning:
             model = replace(model, weights=Weights(dense(model.weights.plain), model.weights.name))
         self.model, self.spectrum, self.recipe = model, spectrum, recipe
         self.lora = Lora.on(model, range(model.layers), recipe.rank, recipe.seed)
-        shuffled = [pairs[index] for index in np.random.default_rng(recipe.seed).permutation(len(pairs))]
+        shuffled = [pairs[index] for index in np.random.default_rng(recipe.seed).permutation(len(pairs)).tolist()]
         self._pairs = [shuffled[start : start + PAIRS] for start in range(0, len(pairs), PAIRS)]
         sides = BOTH if recipe.method == "dpo" else PREFERRED
         self._replies, self._shelf = cache(lambda index: Replies.of(self._pairs[index], sides)), Shelf()

@@ -1,7 +1,5 @@
 """Preferred and rejected replies from any task, and their residuals cut into windows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal

@@ -1,7 +1,5 @@
 """Sparse autoencoders of the residual stream (Templeton et al. 2024), loaded with SAELens."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace

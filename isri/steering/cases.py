@@ -1,7 +1,5 @@
 """Cases as a steering task."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self

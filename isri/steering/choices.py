@@ -1,7 +1,5 @@
 """Tasks whose pairs are a wanted and an unwanted text: alone, or as answers to one prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -74,7 +72,10 @@ class Choices(Task):
         def whole(prompt: str, opening: str, answer: str) -> str:
             return opening + space + answer if prompt else chat_text(tokenizer, answer) if chat else answer
 
-        columns = [openings, *(list(map(whole, prompts, openings, self.rows[name])) for name in self.answers)]
+        columns = [
+            openings,
+            *(list(map(whole, prompts, openings, self.rows[name], strict=True)) for name in self.answers),
+        ]
         opened, *wholes = (tokenize(tokenizer, texts, special=not chat) for texts in columns)
         for place, *texts in zip(self.rows.index, *wholes, strict=True):
             try:

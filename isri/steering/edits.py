@@ -1,7 +1,5 @@
 """The edits that steering is made of. Each adds `strength` times its own change to an activation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Self
 

@@ -1,7 +1,5 @@
 """Will ablating a direction change a task's score? By its geometry, by a gradient, and by trying it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -145,7 +143,9 @@ def _validation(
         else:
             encoded, units = [*model.encode(prompts, chat=None)], np.array(prompts)
         written = (each.complete(encoded, Decoding(_TOKENS)) for each in models)
-        before, after, *random = (np.array(list(map(scorer, prompts, texts)), dtype=float) for texts in written)
+        before, after, *random = (
+            np.array(list(map(scorer, prompts, texts, strict=True)), dtype=float) for texts in written
+        )
     values = {"baseline": before, "against_baseline": after - before, "against_random": after - np.mean(random, 0)}
     return {name: statistics.mean(each, units) for name, each in values.items()}
 
@@ -184,7 +184,7 @@ def predict(
     states = States(model, [*first, *second], layers, 0)
     shapes = pd.DataFrame(geometry_of(torch.sub(*states[at].chunk(2))) for at in layers).assign(layer=layers)
     differences, rng = torch.sub(*states[layer].chunk(2)), np.random.default_rng(seed)
-    subsets = (rng.permutation(contrast.pairs)[: max(2, contrast.pairs * 4 // 5)] for _ in range(_SEEDS))
+    subsets = (rng.permutation(contrast.pairs)[: max(2, contrast.pairs * 4 // 5)].tolist() for _ in range(_SEEDS))
     seeds = pd.DataFrame(geometry_of(differences[rows], SEED + 1 + number) for number, rows in enumerate(subsets))
     probe = LinearProbe.fit(
         states[layer], np.repeat([True, False], contrast.pairs), np.tile(contrast.families, 2), seed

@@ -1,7 +1,5 @@
 """The geometric steerability predictor (Imdad 2026)."""
 
-from __future__ import annotations
-
 from itertools import product
 from typing import Any, NamedTuple
 

@@ -1,13 +1,11 @@
 """`Steering`: what every method returns. It is data: it adds, scales and saves, and `model.steered` applies it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import gguf
 import pandas as pd
@@ -30,9 +28,6 @@ Where = str | Collection[int]
 
 class _Pairs(Protocol):
     def without(self, digests: set[str]) -> Self: ...
-
-
-P = TypeVar("P", bound=_Pairs)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,7 +121,7 @@ class Steering(Result):
     def noting(self, **details: Any) -> Steering:
         return replace(self, fit=self.fit | plain(details))
 
-    def unseen(self, task: P) -> P:
+    def unseen[P: _Pairs](self, task: P) -> P:
         """The pairs of a task or a probe that this was not fitted on."""
         return task.without(set(self.fit.get("seen", ())))
 

@@ -1,7 +1,5 @@
 """A probe as a steering task."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """Training a sparse autoencoder with SAELens, on residuals from the engine."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -28,8 +26,9 @@ def _batches(chunks: Sequence[Shelved], seed: int, device: torch.device) -> Iter
     rng = np.random.default_rng(seed)
     for _ in count():
         for some in np.array_split(rng.permutation(len(chunks)), -(-len(chunks) // _CHUNKS_MIXED)):
-            states = torch.cat([chunks[index].get() for index in some]).to(device, torch.float32)
-            yield from states[rng.permutation(len(states))].tensor_split(max(1, len(states) // _BATCH))
+            states = torch.cat([chunks[index].get() for index in some.tolist()]).to(device, torch.float32)
+            order = torch.from_numpy(rng.permutation(len(states)))
+            yield from states[order].tensor_split(max(1, len(states) // _BATCH))
 
 
 def train_sae(

@@ -1,7 +1,5 @@
 """How well each rule of steerability has predicted a table of cases."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

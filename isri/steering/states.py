@@ -78,7 +78,7 @@ class LinearProbe(NamedTuple):
     negative_rate: float
 
     @classmethod
-    def fit(cls, states: Tensor, labels: NDArray[np.bool_], families: NDArray[Any], seed: int) -> "LinearProbe":
+    def fit(cls, states: Tensor, labels: NDArray[np.bool_], families: NDArray[Any], seed: int) -> LinearProbe:
         fitted, tested = four_fifths(families, seed)
         if len(set(labels[fitted])) < 2:
             raise InputError("The model answers all the prompts the same way, so there is nothing for a probe to tell.")

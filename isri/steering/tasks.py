@@ -1,7 +1,5 @@
 """`Task`: pairs to find a direction in, and a score that says whether steering along it worked."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

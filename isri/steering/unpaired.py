@@ -1,7 +1,5 @@
 """Steering towards a dialect or a house style, from two corpora that need not be pairs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product

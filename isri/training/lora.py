@@ -31,7 +31,7 @@ class Lora:
     wrapped: Any  # the same as a PEFT model
 
     @classmethod
-    def on(cls, base: Model, layers: Iterable[int], rank: int, seed: int) -> "Lora":
+    def on(cls, base: Model, layers: Iterable[int], rank: int, seed: int) -> Lora:
         """A new adapter on the queries, values, attention output and MLP of some blocks. It starts as no change."""
         anatomy, layers = base.weights.anatomy, list(layers)
         if base.interventions or not layers or rank < 1:

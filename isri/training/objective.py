@@ -44,7 +44,7 @@ class Lesson:
     before: tuple[Tensor, Tensor] | None = field(init=False)  # and its ratings and coverage
 
     @classmethod
-    def of(cls, requests: Sequence[Request], pairs: int = 0, controls: int = 0) -> "Lesson":
+    def of(cls, requests: Sequence[Request], pairs: int = 0, controls: int = 0) -> Lesson:
         pack = single_pack(requests)
         return cls(pack, Reads.of(pack, requests), pairs, controls)
 
@@ -65,7 +65,7 @@ class Stored:
     def __getitem__(self, lesson: Lesson) -> list[Tensor]:
         return [each.get() for each in self.shelved[lesson]]
 
-    def part(self, start: int, stop: int) -> "Stored":
+    def part(self, start: int, stop: int) -> Stored:
         return Stored({lesson: shelved[start:stop] for lesson, shelved in self.shelved.items()})
 
 
@@ -125,7 +125,7 @@ class Objective:
     def lessons(self) -> list[Lesson]:
         return [lesson for lessons in (self.rated, *self.texts) for lesson in lessons]
 
-    def with_pairs_of(self, other: "Objective") -> "Objective":
+    def with_pairs_of(self, other: Objective) -> Objective:
         joined = copy.copy(self)
         joined.rated = self.rated + other.rated
         return joined

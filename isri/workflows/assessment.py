@@ -1,7 +1,5 @@
 """What an edit did to a model, on held-out data: the bias that is left, and everything that it cost."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """`audit`: measure a bias, find its layers, patch it and check the cost. Choices and figures never share a pair."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`steer` and `compare`: fit on half of a task under a KL budget, and judge on the other half."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`export`: a patched model as an ordinary checkpoint, measured again as it was saved."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Sequence

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -27,7 +27,7 @@ from isri.workflows.verdicts import Origin
 if TYPE_CHECKING:
     from isri.steering import Steering
 
-Edit: TypeAlias = "Patch | Steering"
+type Edit = Patch | Steering
 FORMAT_VERSION = 1
 SUBSPACE, WHOLE, GIVEN = "subspace", "whole residual", "given"
 _PATCH_FILES = {SUBSPACE: "subspace.safetensors", WHOLE: "whole-residual.safetensors"}

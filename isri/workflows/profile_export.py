@@ -1,7 +1,5 @@
 """A tenant's corrections, written into its adapter."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

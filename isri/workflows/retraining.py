@@ -1,7 +1,5 @@
 """The weekly cycle: a tenant's new adapter, and its corrections on that."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`Trial`: what some steering did on held-out pairs, beside random directions of its size, and at what cost."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Statistics across the models of a study. The unit is the scenario: a pair of items, or a family of pairs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

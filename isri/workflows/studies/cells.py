@@ -1,7 +1,5 @@
 """One pair on one probe, as plain data: the unit that a study keeps, and sends to a cluster."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Sequence
 from contextlib import suppress

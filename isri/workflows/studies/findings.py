@@ -1,7 +1,5 @@
 """`Study`: a study's cells as one tidy table, its statistics, and its files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property

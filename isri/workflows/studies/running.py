@@ -1,7 +1,5 @@
 """`study`: every pair on every probe, here or on a cluster, with each finished cell kept."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace

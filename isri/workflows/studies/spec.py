@@ -1,7 +1,5 @@
 """A study.toml, and the pairs of models that it names."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from glob import glob
