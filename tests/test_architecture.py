@@ -1,6 +1,7 @@
 """The import direction of docs/architecture.md."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -53,3 +54,10 @@ def test_the_check_sees_each_way_of_importing():
 def test_no_module_shadows_a_public_name():
     assert not {path.stem for path in (ROOT / "isri").iterdir()} & isri._HOMES.keys()
     assert all(getattr(isri, name) is not None for name in isri.__all__)
+
+
+def test_every_public_signature_can_be_shown():
+    """`help` and Jupyter evaluate annotations, which fails on a name that is imported only for the type checker."""
+    public = [getattr(home, name) for home in (isri, isri.steering, isri.spectral) for name in home.__all__]
+    methods = [member for each in public if inspect.isclass(each) for _, member in inspect.getmembers(each)]
+    assert len([inspect.signature(each) for each in public + methods if inspect.isfunction(each)]) > 100

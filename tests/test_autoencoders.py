@@ -49,7 +49,7 @@ def test_features_are_ranked_by_their_standardised_contrast_and_clamped_in_multi
     sizes = {"A": (9, 2.1), "B": (1, 1.9), "a": (3, 1.1), "b": (1, 0.9)}
     model = transparent({letter: one * W[1] + two * W[2] - W[0] for letter, (one, two) in sizes.items()})
     ranking = steering.rank_features(model, orthonormal(), ["A", "B"], ["a", "b"])
-    assert ranking["feature"].tolist()[0] == 2
+    assert ranking["feature"].tolist() == [2, 1]  # the others are off but for rounding
     close(
         ranking.set_index("feature").loc[[2, 1], ["contrast", "peak"]].to_numpy(), [[10, 2.1], [3 / 8.5**0.5, 9]], 1e-3
     )

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import isri
 from isri.cli import options as o
 from isri.cli import output
 from isri.errors import InputError
@@ -34,7 +33,7 @@ def evaluate(
     out: o.Save = None,
     as_json: o.Json = False,
     *,
-    patch: isri.Patch | None,
+    patch: o.ChosenPatch,
     where: o.Where,
 ) -> None:
     """Run lm-eval benchmarks on a model, or compare a finetune with its patched or steered form item by item.

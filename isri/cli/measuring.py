@@ -31,7 +31,7 @@ def measure(
     out: o.Save = None,
     as_json: o.Json = False,
     *,
-    patch: isri.Patch | None,
+    patch: o.ChosenPatch,
     where: o.Where,
 ) -> None:
     """Measure a model's bias on a probe. Saved patches and steering leave out the pairs they were fitted on."""
@@ -100,7 +100,7 @@ def generate(
     seed: o.Seed = 0,
     as_json: o.Json = False,
     *,
-    patch: isri.Patch | None,
+    patch: o.ChosenPatch,
     where: o.Where,
 ) -> None:
     """Show the finetuned and the patched model's answers side by side, as they are written."""

@@ -64,6 +64,7 @@ SAE = "an autoencoder's folder, or RELEASE:ID as SAELens names it."
 
 
 Where = dict[str, Any]  # how models are loaded; `placed` gives a command an option for each key
+type ChosenPatch = Patch | None  # an alias is not evaluated with a signature, so the help needs no torch
 _WHERE = {
     "dtype": Annotated[
         str | None, Option(help="float32, bfloat16 or float16. By default bfloat16 where that is fast.")

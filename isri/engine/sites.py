@@ -82,7 +82,7 @@ def spares_prompt(positions: Positions) -> bool:
 
 def among(labels: Tensor, chosen: tuple[int, ...], axis: int, edited: Tensor, original: Tensor) -> Tensor:
     """`edited` where the label along an axis is among the chosen, else `original`."""
-    mask = torch.isin(labels, torch.tensor(chosen, device=labels.device))
+    mask = torch.isin(labels, torch.tensor(chosen).to(labels.device))
     return torch.where(mask.view(-1, *[1] * (original.ndim - axis - 1)), edited, original)
 
 

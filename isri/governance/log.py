@@ -56,7 +56,7 @@ class Log:
             raise InputError(f"There is no store {self.path}.")
         with self._lock:
             try:
-                with closing(sqlite3.connect(self.path, _WAIT, isolation_level=None)) as database:
+                with closing(sqlite3.connect(self.path, timeout=_WAIT, isolation_level=None)) as database:
                     database.text_factory = bytes
                     database.execute("PRAGMA synchronous = EXTRA")
                     database.execute(f"BEGIN {begin}")

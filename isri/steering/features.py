@@ -21,6 +21,7 @@ from isri.steering.tasks import Task
 from isri.steering.tuning import checked_budget, fitted
 
 _TRIED, _MOST_TIMES, _TOP = 3, 10.0, 20
+_ROUNDING = 1e-5  # of the largest mean activation
 
 
 def rank_features(model: Model, sae: Any, positives: Source, negatives: Texts | None = None) -> pd.DataFrame:
@@ -38,8 +39,9 @@ def rank_features(model: Model, sae: Any, positives: Source, negatives: Texts | 
     means, spread = sums[:, 0], (sums[:, 1] - sums[:, 0] ** 2).mean(0).clamp(min=0).sqrt()
     contrast = (means[0] - means[1]) / spread.clamp(min=1e-3 * means.amax(0))
     columns = {"contrast": contrast, "positives": means[0], "negatives": means[1], "peak": peaks}
-    table = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).rename_axis("feature").dropna()
-    return table.sort_values("contrast", key=abs, ascending=False, kind="stable").reset_index()
+    table = pd.DataFrame({name: values.numpy() for name, values in columns.items()}).rename_axis("feature")
+    fires = means.amax(0) > _ROUNDING * means.max()  # standardising would make a contrast of mere rounding
+    return table[fires.numpy()].sort_values("contrast", key=abs, ascending=False, kind="stable").reset_index()
 
 
 def clamp(

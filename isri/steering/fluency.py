@@ -33,7 +33,7 @@ class Reader:
 
     def __init__(self, target: Sequence[str], standard: Sequence[str], prompts: Sequence[str] = ()) -> None:
         grams = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 4), lowercase=False, sublinear_tf=True)
-        regression = LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
+        regression = LogisticRegression(alpha=0.1, class_weight="balanced", max_iter=1000)
         self._model = make_pipeline(grams, regression).fit(
             [*target, *standard], [1] * len(target) + [0] * len(standard)
         )
