@@ -5,15 +5,16 @@ import signal
 from pathlib import Path
 
 import pytest
-import ray
 from examples import blocks
-from ray.cluster_utils import Cluster
 
 import isri
 from isri import InputError, Patch
 from isri import cluster as spreading
 from isri.engine.placement import Placement
 from isri.evaluation import adapter
+
+ray = pytest.importorskip("ray", reason="Ray has no build for Python 3.15")
+Cluster = pytest.importorskip("ray.cluster_utils").Cluster
 
 
 @pytest.fixture(scope="module")
