@@ -63,6 +63,7 @@ def report(label: str, work: Callable[[], Any]) -> float:
     """Prints the seconds of some work, and its peak on all GPUs together."""
     devices = range(torch.cuda.device_count())
     for device in devices:
+        torch.cuda.init()  # nothing else has, where the work loads its own models
         torch.cuda.reset_peak_memory_stats(device)
     seconds = timed(work)[1]
     print(

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = {"ray": "ray", "sae_lens": "sae", "trl": "dpo", "bitsandbytes": "quantize"}
@@ -63,6 +65,12 @@ def test_the_demo_of_a_wheel_finds_and_removes_the_planted_bias(from_a_wheel, tm
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_an_install_from_git_has_its_data(tmp_path):
     assert installed(f"git+{ROOT.as_uri()}", tmp_path)("probe", "check", "sycophancy")["pairs"] == 128
+
+
+@pytest.mark.parametrize(("python", "wanted"), [("3.14", True), ("3.15", False)])
+def test_the_development_install_asks_for_ray_only_where_it_has_a_build(python, wanted):
+    markers = [need.marker for need in map(Requirement, requires("isri")) if need.name == "ray"]
+    assert any(marker.evaluate({"extra": "dev", "python_version": python}) for marker in markers) == wanted
 
 
 def test_the_core_needs_no_extra_and_names_the_command_for_each():

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
 from test_forward import BASIS, IDS
 from tiny import close
 from torch._subclasses import FakeTensorMode
@@ -354,15 +355,34 @@ def test_in_turn_needs_room_for_the_donors_embeddings_too(eight_billion, toy_pro
         in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu", bits=4), [toy_probe], "exact", 0).__enter__()
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"]])
-def test_the_copies_that_dora_takes_are_counted(tmp_path, targets):
+def test_a_lora_pair_that_cannot_fit_is_told_what_would_fit_it(eight_billion, toy_probe, tmp_path, monkeypatch):
+    monkeypatch.setattr(room, "free_bytes", lambda device: 7.5e9)
+    LoraConfig(base_model_name_or_path=eight_billion[0], target_modules=["q_proj"]).save_pretrained(tmp_path / "lora")
+    factors = {f"base_model.model.model.layers.0.self_attn.q_proj.lora_{n}.weight": torch.ones(2, 2) for n in "AB"}
+    save_file(factors, tmp_path / "lora/adapter_model.safetensors")
+    source = PairSource.find(eight_billion[0], tmp_path / "lora")
+    with pytest.raises(InputError, match=r"It would fit with --bits 4\.$"):
+        in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu"), [toy_probe], "exact", 0).__enter__()
+
+
+def test_reading_a_partial_donor_whole_for_its_fingerprint_needs_room(llama, tmp_path, monkeypatch):
+    names = tiny.saved(llama.donor, tmp_path / "a"), tiny.saved(llama.recipient, tmp_path / "b")
+    pair = isri.Pair.load(*names, dtype="float32", patch=Patch.full(0))
+    monkeypatch.setattr(room, "free_bytes", lambda device: 1000)
+    with pytest.raises(InputError, match=r"Not enough memory: reading all of .* for its fingerprint"):
+        _ = pair.pretrained.weights.fingerprint
+
+
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj"], ["q_proj", "lm_head"]])
+def test_the_copies_that_an_adapter_takes_are_counted(tmp_path, targets, dora):
     base = tiny.saved(tiny.network(), tmp_path / "base")
-    config = LoraConfig(r=2, target_modules=targets, use_dora=True)
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "dora")
-    source, placement = PairSource.find(base, tmp_path / "dora"), Placement("float32")
+    config = LoraConfig(r=2, target_modules=targets, use_dora=dora)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "adapter")
+    source, placement = PairSource.find(base, tmp_path / "adapter"), Placement("float32")
     pair = source.load(placement)
     held = {w.data_ptr(): w.nbytes for m in (pair.pretrained, pair.finetuned) for w in m.weights.plain.parameters()}
-    assert sum(map(room.footprint, source.loads(placement))) == sum(held.values())
+    assert room.size(source.loads(placement)) == sum(held.values())
 
 
 def test_an_adapter_that_was_cut_short_is_named_by_the_memory_check(tmp_path):

@@ -17,6 +17,10 @@ logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 LARGEST_MERGED_SHARE = 1 / 6
 
 
+def too_many_to_merge(changed: int, parameters: int) -> bool:
+    return changed > LARGEST_MERGED_SHARE * parameters
+
+
 def _low_rank(layer: Any) -> list[tuple[torch.Tensor, torch.Tensor, float]] | None:
     """The factors of each active adapter, if the layer is no more than a LoRA on a matrix."""
     names = [name for name in layer.active_adapters if name in getattr(layer, "lora_A", ())]
@@ -46,7 +50,7 @@ def applied(wrapped: Any) -> Any:
 
     layers = [layer for layer in wrapped.modules() if isinstance(layer, BaseTunerLayer)]
     changed = sum(layer.get_base_layer().weight.numel() for layer in layers)
-    many = changed > LARGEST_MERGED_SHARE * sum(weight.numel() for weight in wrapped.parameters())
+    many = too_many_to_merge(changed, sum(weight.numel() for weight in wrapped.parameters()))
     head = wrapped.get_base_model().get_output_embeddings()
     for layer in layers:
         base = layer.get_base_layer()

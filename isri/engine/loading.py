@@ -172,8 +172,7 @@ class Source:
 
     def loads(self, placement: Placement, blocks: int | None = None) -> list[Load]:
         """The weights that loading this would add to memory."""
-        copied = [name for name in self._adapted if not re.search(r"\.lora_[AB]\.weight$", name)]
-        return [Load(self.config, placement, blocks, copied)] if self.loaded is None else []
+        return [Load(self.config, placement, blocks, self._adapted)] if self.loaded is None else []
 
     def tokenizer(self) -> Any:
         if self.given_tokenizer is not None:

@@ -121,7 +121,12 @@ class PairSource:
         blocks = None if whole or patch is None or patch.layer + 1 == layers else patch.layer + 1
         both = f"{self.pretrained.name} with {self.finetuned.name}"
         check_room(both, partial(self.loads, blocks=blocks), placement, self.turns)
-        fingerprint = cache(lambda: self.donor(placement).weights.fingerprint)
+
+        @cache
+        def fingerprint() -> str:
+            check_room(f"reading all of {self.pretrained.name} for its fingerprint", self.turns[0], placement)
+            return self.donor(placement).weights.fingerprint
+
         if blocks and patch and patch.models:  # it will be asked for, and there is most room for it now
             fingerprint()
             gc.collect()

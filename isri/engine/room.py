@@ -1,10 +1,12 @@
 """Whether models will fit in memory, worked out from their configurations before anything loads."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +14,13 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
+from isri.engine.adapters import too_many_to_merge
 from isri.engine.placement import Placement
 from isri.errors import InputError
 
 _WORKING_ROOM = 1.1  # activations, on top of the weights
 _BYTES = {4: 0.52, 8: 1.0}  # of a quantised weight with its share of the scales
+_FACTOR_IN_A_BLOCK = re.compile(r"\.\d+\..*\.lora_[AB]\.weight$")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -26,7 +30,7 @@ class Load(NamedTuple):
     config: Any
     placement: Placement
     blocks: int | None = None
-    copied: Sequence[str] = ()  # an adapter's tensors; each gives the layer that it lies in a matrix of its own
+    adapter: Mapping[str, Sequence[int]] | None = None  # the shape of each of its tensors
 
 
 Loads = Callable[[Placement], Sequence[Load]]
@@ -38,21 +42,44 @@ def stored_bits(config: Any) -> int | None:
     return (4 if settings.get("load_in_4bit") or settings.get("_load_in_4bit") else 8) if settings else None
 
 
-def parameter_counts(config: Any, copied: Sequence[str] = ()) -> tuple[int, int]:
-    """All parameters, twice those of a layer with a `copied` tensor in it; and those in the matrices of the blocks."""
+def _skeleton(config: Any) -> Any:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
-    weights = dict(model.named_parameters()).items()
-    matrices = sum(w.numel() for name, w in weights if w.ndim == 2 and any(map(str.isdigit, name)))
-    again = sum(w.numel() for name, w in weights if any(c.startswith(name.removesuffix("weight")) for c in copied))
-    return model.num_parameters() + again, matrices
+        return AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
+
+
+def _counts(model: Any) -> tuple[int, int]:
+    matrices = sum(w.numel() for name, w in model.named_parameters() if w.ndim == 2 and any(map(str.isdigit, name)))
+    return model.num_parameters(), matrices
+
+
+def parameter_counts(config: Any) -> tuple[int, int]:
+    """All parameters, and those in the matrices of the blocks."""
+    return _counts(_skeleton(config))
+
+
+def _copies(model: Any, adapter: Mapping[str, Sequence[int]], quantised: bool) -> int:
+    """The parameters that `adapters.applied` copies: all that the adapter touches, unless its factors run apart."""
+
+    def touched(tensors: Collection[str]) -> int:
+        weights = model.named_parameters(remove_duplicate=False)
+        return sum(w.numel() for name, w in weights if any(t.startswith(name.removesuffix("weight")) for t in tensors))
+
+    factors = set(filter(_FACTOR_IN_A_BLOCK.search, adapter))
+    parameters = model.num_parameters() + sum(map(prod, adapter.values()))
+    apart = quantised or too_many_to_merge(touched([name for name in adapter if ".lora_" in name]), parameters)
+    return touched(adapter.keys() - factors if apart else adapter)
 
 
 def footprint(load: Load) -> float:
-    total, matrices = parameter_counts(load.config, load.copied)
-    width, bits = load.placement.precision.itemsize, stored_bits(load.config) or load.placement.bits
+    model, bits = _skeleton(load.config), stored_bits(load.config) or load.placement.bits
+    (total, matrices), width = _counts(model), load.placement.precision.itemsize
+    total += _copies(model, load.adapter, bool(bits)) if load.adapter else 0
     share = 1 if load.blocks is None else load.blocks / load.config.num_hidden_layers
     return (total - matrices) * width + share * matrices * (_BYTES[bits] if bits else width)
+
+
+def size(loads: Sequence[Load]) -> float:
+    return sum(map(footprint, loads))
 
 
 def free_bytes(device: torch.device) -> float:
@@ -100,7 +127,7 @@ def check_room(what: str, loads: Loads, placement: Placement, turns: Sequence[Lo
     fitting = [name for name, change in changes.items() if not shortage(loads(replace(placement, **change)))]
     if turns and not any(shortage(turn(placement)) for turn in turns):
         fitting.append("a plain `isri scan` or `isri study`, which run one model after the other")
-    least = sum(map(footprint, loads(replace(placement, dtype="bfloat16", bits=4)))) * _WORKING_ROOM
+    least = size(loads(replace(placement, dtype="bfloat16", bits=4))) * _WORKING_ROOM
     advice = (
         f"It would fit with {', or '.join(fitting)}" if fitting else f"Even at 4 bits it takes {least / 1e9:.3g} GB"
     )

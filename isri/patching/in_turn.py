@@ -14,7 +14,7 @@ from isri.engine.journal import Journal
 from isri.engine.model import Model
 from isri.engine.pair import Pair, PairSource
 from isri.engine.placement import Placement
-from isri.engine.room import check_room, shortage
+from isri.engine.room import check_room, shortage, size
 from isri.engine.scoring import record
 from isri.engine.shelf import Tape
 from isri.patching.sweep import Scan, scan
@@ -45,8 +45,8 @@ def loaded_in_turn(
     source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
 ) -> Iterator[Pair]:
     """A pair that can measure and sweep these probes, and nothing else, with one model in memory at a time."""
-    for side, turn in zip((source.pretrained, source.finetuned), source.turns, strict=True):
-        check_room(side.name, turn, placement)
+    for turn in source.turns:
+        check_room(f"{source.pretrained.name} in turn with {source.finetuned.name}", turn, placement)
     with tempfile.TemporaryDirectory() as scratch:
         journal = Journal(parts or Path(scratch))
         donor = _taped(replace(source.donor(placement), journal=journal), probes, method, seed)
@@ -58,8 +58,9 @@ def loaded_in_turn(
 def loaded_as_fits(
     source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
 ) -> AbstractContextManager[Pair]:
-    """Both models at once if there is room, and otherwise in turn."""
-    if shortage(source.loads(placement)):
+    """Both models at once if there is room, and otherwise in turn, unless that takes no less, as for a shared base."""
+    together = source.loads(placement)
+    if shortage(together) and all(size(turn(placement)) < size(together) for turn in source.turns):
         return loaded_in_turn(source, placement, probes, method, seed, parts)
     return nullcontext(source.load(placement).keeping(parts))
 

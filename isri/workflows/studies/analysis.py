@@ -29,7 +29,7 @@ def _anova(gaps: pd.DataFrame, seed: int) -> list[dict[str, Any]]:
     if len(wide) < 2:
         return []
     wide = wide.sample(min(len(wide), _MOST_OBSERVATIONS // wide.shape[1]), random_state=np.random.default_rng(seed))
-    levels, long = list(wide["finetuned"]), wide.stack([0, 1], future_stack=True).rename("gap").reset_index()
+    levels, long = list(wide["finetuned"]), wide.stack([0, 1]).rename("gap").reset_index()
     with np.errstate(divide="ignore", invalid="ignore"):
         table = AnovaRM(long, "gap", "scenario", ["version", factor][: 1 + (len(levels) > 1)]).fit().anova_table
     epsilons = {
