@@ -21,6 +21,7 @@ pytest_plugins = ["examples", "governed"]
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, and then keeps to loopback
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+SLOW = {"test_cluster", "test_docs", "test_memory", "test_study"}
 Ran = namedtuple("Ran", "code out err")
 _twins = cache(tiny.Twins)
 
@@ -34,8 +35,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The real models go first, so that no process is left alone with them at the end."""
-    items.sort(key=lambda item: item.get_closest_marker("real") is None)
+    """The real models and the slow files go first, so that no process is left alone with them at the end."""
+    items.sort(key=lambda item: (item.get_closest_marker("real") is None, item.path.stem not in SLOW))
     for item in (item for item in items if item.get_closest_marker("long") and not config.option.long):
         item.add_marker(pytest.mark.skip(reason="takes many minutes without fast bfloat16; pass --long"))
 

@@ -156,7 +156,7 @@ def test_a_callers_qlora_model_is_read_after_use_and_stays_usable(tmp_path):
 
 def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path):
     pair = isri.Pair.load(*toy_files[:2], dtype="float32", bits=8)
-    audit = isri.audit(pair, toy_probe, tasks=[], heads=True)
+    audit = isri.audit(pair, toy_probe, tasks=[], heads=True, baselines=False)
     assert audit.verdict == "added by finetuning; removed"
     for adapter in (True, False):
         result = isri.export(
