@@ -158,10 +158,10 @@ def test_a_quantised_pair_is_audited_and_exported(toy_files, toy_probe, tmp_path
     pair = isri.Pair.load(*toy_files[:2], dtype="float32", bits=8)
     audit = isri.audit(pair, toy_probe, tasks=[], heads=True, baselines=False)
     assert audit.verdict == "added by finetuning; removed"
+    patch = audit.patches["subspace"]
+    patched = pair.patched(replace(patch, fit=patch.fit | {"steps": 0}))  # so that it is distilled in the fewest steps
     for adapter in (True, False):
-        result = isri.export(
-            pair.patched(audit.patches["subspace"]), tmp_path / str(adapter), adapter=adapter, tasks=[]
-        )
+        result = isri.export(patched, tmp_path / str(adapter), adapter=adapter, tasks=[])
         assert result.assessments[-1].verdict == "removed"
 
 

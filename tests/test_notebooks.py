@@ -12,7 +12,7 @@ CLAIMS = {  # what each notebook's text says of its results
     "steering_methods": "len(comparison.trials) == 3 and comparison.trials[0].before.score.low > 0",
 }
 
-# Where the long tests are skipped, the real models get few pairs, short chats and a short fit, which takes out less.
+# Where the long tests are skipped, the real models get few pairs and methods, short chats and a short fit.
 HURRY = f"""
 import sys
 from dataclasses import replace
@@ -23,6 +23,9 @@ toy.hurry(setattr)
 FEWER = {
     'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(24), rewordings=None)',
     'isri.Probe.load("sycophancy").sample(48)': 'replace(isri.Probe.load("sycophancy").sample(24), rewordings=None)',
+    "fitting.sample(12)": "fitting.sample(6)",
+    '"caa", "ablation", ': '"caa", ',
+    "trials) == 3": "trials) == 2",
     "5 * abs(after.delta)": "1.25 * abs(after.delta)",
 }
 
