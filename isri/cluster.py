@@ -1,9 +1,11 @@
 """Independent jobs on a Ray cluster: a worker for each GPU or, without any, for each machine."""
 
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from isri.engine.journal import software
@@ -41,6 +43,7 @@ class Cluster:
         self._slots: dict[Any, dict[str, float]] = {}
         self._idle: list[Any] = []
         self._precisions: dict[str, Any] = {}
+        self._fault: InputError | None = None  # final, as the jobs that it cut off would be taken for later ones
         self._busy: dict[Any, tuple[Any, int | None]] = {}  # by pending result: the worker, and its job if it has one
         for slot in _slots([node["Resources"] for node in ray.nodes() if node["Alive"]], placements):
             self._start(slot)
@@ -64,6 +67,8 @@ class Cluster:
         ray, queue, left = self._ray, deque(range(len(jobs))), len(jobs)
         deaths: Counter[int | None] = Counter()
         while left:
+            if self._fault:
+                raise self._fault
             while self._idle and queue:
                 worker, job = self._idle.pop(), queue.popleft()
                 self._busy[worker.call.remote(function, *jobs[job])] = worker, job
@@ -87,7 +92,7 @@ class Cluster:
                     continue
             if index is None and result != software():
                 cause = result if isinstance(result, Exception) else "it has other versions of isri or its libraries"
-                raise InputError(f"A worker of the cluster cannot be used: {cause}")
+                self._fault = InputError(f"A worker of the cluster cannot be used: {cause}")
             self._idle += [] if worker is None else [worker]
             if index is not None:
                 left -= 1
@@ -108,6 +113,8 @@ class Cluster:
 @contextmanager
 def connected(address: str, placements: Sequence[Placement]) -> Iterator[Cluster]:
     """Workers on the cluster at an address, or on the one that this process has already joined."""
+    if sys.version_info >= (3, 15) and find_spec("ray") is None:
+        raise InputError("A cluster needs Ray, which has no build for this Python. Use Python 3.14.")
     require("ray", "ray")
     import ray
 

@@ -79,6 +79,15 @@ def test_a_job_that_raises_or_kills_every_worker_fails_alone(address):
     assert isinstance(found[0], ZeroDivisionError) and "died 3 times" in str(found[1]) and found[2] == 42
 
 
+def test_workers_with_other_software_are_refused_for_every_later_job_too(address, monkeypatch):
+    monkeypatch.setattr(spreading, "software", os.getpid)
+    monkeypatch.setattr(spreading, "notice", pytest.fail)  # which waiting for no worker would give, for ever
+    with spreading.connected(address, [Placement()]) as cluster:
+        for _ in range(3):  # an evaluation goes on to its next benchmark
+            with pytest.raises(InputError, match="other versions of isri"):
+                dict(cluster.map(abs, [(-1,)]))
+
+
 @pytest.mark.parametrize(
     ("placement", "gpus"),
     [(Placement(), [1] * 6), (Placement(device_map="auto"), [4, 2]), (Placement(device="cpu"), [0, 0, 0])],

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from importlib.metadata import requires
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
+
+from isri import InputError, cluster
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = {"ray": "ray", "sae_lens": "sae", "trl": "dpo", "bitsandbytes": "quantize"}
@@ -71,6 +74,14 @@ def test_an_install_from_git_has_its_data(tmp_path):
 def test_the_development_install_asks_for_ray_only_where_it_has_a_build(python, wanted):
     markers = [need.marker for need in map(Requirement, requires("isri")) if need.name == "ray"]
     assert any(marker.evaluate({"extra": "dev", "python_version": python}) for marker in markers) == wanted
+
+
+@pytest.mark.parametrize(("python", "advice"), [((3, 14), "pip install"), ((3, 15), "Use Python 3.14")])
+def test_without_ray_the_advice_is_one_that_can_work(python, advice, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(cluster, "sys", SimpleNamespace(version_info=python))
+    with pytest.raises(InputError, match=advice), cluster.connected("127.0.0.1:1", []):
+        pass
 
 
 def test_the_core_needs_no_extra_and_names_the_command_for_each():
