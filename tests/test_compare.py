@@ -111,6 +111,7 @@ def test_the_other_fitting_commands(result, tmp_path):
         ("steer dso BASE PROBE --layer 2", "dso has no option layer"),
         ("steer sae BASE PROBE", "needs an autoencoder"),
         ("steer ablation BASE PROBE --gguf", "only adds vectors"),
+        ("steer caa BASE PROBE --gguf --layer 0,2", "cannot steer block 0"),
         ("steer caa BASE PROBE --away", "cannot be reversed"),
         ("steer caa BASE PROBE --budget -1", "above 0"),
         ("steer check BASE absent PROBE", "no file absent"),

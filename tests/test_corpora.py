@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import pytest
 import tiny
@@ -102,6 +103,7 @@ def test_devanagari_comes_through_the_command_intact(result, run, tmp_path):
     found = result(line)
     assert {row["prompt"] for row in found["samples"]} < set(HINDI) and (tmp_path / "isri-steering/sweep.png").exists()
     assert found["cells"][1]["layers"] == "2, 3" and found["samples"][0]["prompt"] in run(line)[1]
+    assert "cannot steer block 0" in run(f"{line} --layer 0 --gguf --out none").err and not Path("none").exists()
 
 
 @pytest.mark.parametrize("others", ["nothing changes", "random directions do as well", "only they do worse"])

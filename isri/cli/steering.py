@@ -57,15 +57,16 @@ def fit(
 ) -> None:
     from isri.files import output_folder
     from isri.progress import notice
+    from isri.steering.interventions import check_gguf_layers
     from isri.steering.methods import check_options
     from isri.steering.tuning import checked_budget
 
     method, layers = str(context.info_name), layer and o.numbers(layer)
     only_adds = method in ("caa", "repe") and control in (None, "add") and not keep_norm
-    if gguf and not (only_adds and positions in (None, "all") and 0 not in (layers or ())):
-        raise InputError(
-            "llama.cpp only adds vectors, at all positions and after block 0: use caa or repe as they are."
-        )
+    if gguf and not (only_adds and positions in (None, "all")):
+        raise InputError("llama.cpp only adds vectors, at all positions: use caa or repe as they are.")
+    if gguf:
+        check_gguf_layers(layers or ())
     given: dict[str, Any] = {
         "layer": layers,
         "positions": "all" if gguf else positions and o.chosen_positions(positions),
@@ -134,11 +135,14 @@ def corpora(
     from isri.cli.streaming import show_samples
     from isri.files import archive, output_folder
     from isri.steering.inputs import read_texts
+    from isri.steering.interventions import check_gguf_layers
     from isri.steering.unpaired import RATIOS
     from isri.workflows.trials import FILES
 
     texts, asked = (read_texts(target), read_texts(standard)), prompts and read_texts(prompts)
     grid: dict[str, Any] = {"layers": [o.numbers(each) for each in layer] if layer else None, "ratios": ratio or RATIOS}
+    for each in (gguf and grid["layers"]) or ():
+        check_gguf_layers(each)
     output_folder(out)
     loaded = isri.Model.load(model, **where)
     found = isri.steering.sweep_corpora(loaded, *texts, prompts=asked, max_new_tokens=max_new_tokens, seed=seed, **grid)

@@ -26,6 +26,11 @@ _ORIGIN = "task", "format", "away", "seed"  # how a file was read; a sum keeps w
 Where = str | Collection[int]
 
 
+def check_gguf_layers(layers: Collection[int]) -> None:
+    if 0 in layers:
+        raise InputError("llama.cpp cannot steer block 0; choose later layers.")
+
+
 class _Pairs(Protocol):
     def without(self, digests: set[str]) -> Self: ...
 
@@ -153,8 +158,7 @@ class Steering(Result):
             raise InputError(f"llama.cpp can only add vectors, and {self.method} does more than that.")
         if any(part.positions != "all" for part in self.parts):
             raise InputError("llama.cpp steers every position; fit with positions='all', or use .at_positions('all').")
-        if self.layers[0] == 0:
-            raise InputError("llama.cpp cannot steer block 0; choose later layers with .at(...).")
+        check_gguf_layers(self.layers)
         with replacing(Path(path)) as partial:
             writer = gguf.GGUFWriter(partial, "controlvector")
             writer.add_string("controlvector.model_hint", self.models.get("steered", {}).get("family", "unknown"))
