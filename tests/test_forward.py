@@ -1,5 +1,6 @@
 """The packed forward pass against plain `transformers`."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from tiny import close
 import isri
 from isri import Patch
 from isri.engine import linear, sites
+from isri.engine.cuda import NORMS
 from isri.engine.packing import Request, packs
 from isri.engine.scoring import activations, divergences, score
 from isri.engine.sites import Site
@@ -256,3 +258,12 @@ def test_the_activations_held_do_not_grow_with_the_number_of_prompts(llama, work
 def test_stored_activations_have_no_graph_and_own_their_memory(llama):
     [rows] = activations([(llama.pair.finetuned, Site(1))], IDS.tolist())
     assert all(row.grad_fn is None and row.untyped_storage().nbytes() == row.nbytes for row in rows)
+
+
+def test_a_gpus_fused_norms_equal_transformers_own(family):
+    norms = [module for module in family.recipient.modules() if type(module).__name__.endswith("RMSNorm")]
+    assert bool(norms) == (family.recipient.config.model_type not in ("gpt2", "gpt_neox", "nemotron"))
+    for norm in map(copy.deepcopy, norms):
+        norm.weight.data.normal_(generator=(seeded := torch.Generator().manual_seed(0)))
+        hidden = 1e-3 * torch.randn(5, len(norm.weight), generator=seeded)  # small enough for epsilon to matter
+        close(NORMS[type(norm).__name__](norm, hidden).detach(), norm(hidden).detach())

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from isri.engine.cuda import beside
 from isri.engine.linear import emulated
 
 _KEY_STEP = 32  # key counts are rounded up to this, so that few distinct matmul shapes arise
@@ -142,7 +143,8 @@ class Carry:
     def extend(self, keys: Tensor, values: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         if layout.past:
             keys, values = torch.cat([self._kept[0], keys]), torch.cat([self._kept[1], values])
-        self._kept = [states[layout.carried] for states in (keys, values)] if len(layout.carried) else []
+        carried = beside(layout.carried, keys)
+        self._kept = [keys[carried], values[carried]] if len(carried) else []
         return keys, values
 
 

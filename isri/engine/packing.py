@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isri.engine.attention import Layout, tree_layout
+from isri.engine.cuda import beside
 from isri.engine.sites import Role, Tokens
 
 Ids = Sequence[int]
@@ -53,8 +54,8 @@ class Batch:
     layout: Layout
     place: tuple[str, int] | None = field(default=None, kw_only=True)  # its shard, and its first token's index there
 
-    def tokens(self, device: torch.device) -> Tokens:
-        return Tokens(*(values.to(device) for values in (self.positions, self.roles, self.variants, self.replied)))
+    def tokens(self, activation: Tensor) -> Tokens:
+        return Tokens(*(beside(each, activation) for each in (self.positions, self.roles, self.variants, self.replied)))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from isri.engine.attention import Carry, Memory
+from isri.engine.cuda import beside
 from isri.engine.packing import Batch
 from isri.engine.sites import RESID, Intervention, Restore, Role, Site
 from isri.engine.weights import Entry, Weights
@@ -124,14 +125,14 @@ class Plan:
             if value in self._last_use:
                 values[value] = activation
             if value in wanted:
-                results[value] = activation if rows is None else activation[rows]
+                results[value] = activation if rows is None else activation[beside(rows, activation)]
 
         def tap(value: _Value, step: _Step, activation: Tensor) -> Tensor:
             for place, (edit, donated) in enumerate(step.edits):
                 if edit.site.hook == value.hook:
                     other = activation if donated is None else values[donated].to(activation)
                     other = self._anchor((value, place), activation, batch) if edit.anchored else other
-                    activation = edit(activation, other, batch.tokens(activation.device))
+                    activation = edit(activation, other, batch.tokens(activation))
             keep(value, activation)
             return activation
 

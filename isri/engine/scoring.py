@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from isri.engine.cuda import beside
 from isri.engine.journal import digest
 from isri.engine.linear import ROW_STEP
 from isri.engine.mixing import Mixture
@@ -128,6 +129,12 @@ def _columns(requests: Sequence[Request]) -> list[NDArray[np.int64]]:
     return [np.arange(end - len(request.answers), end) for request, end in zip(requests, ends, strict=True)]
 
 
+def _summed(states: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of some rows, and after it the sum of their norms. Only these leave the device."""
+    chosen = states[beside(rows, states)].double()
+    return torch.cat([beside(weights, chosen) @ chosen, chosen.norm(dim=-1).sum(0, keepdim=True)]).cpu()
+
+
 @torch.no_grad()
 def score(
     models: Sequence[Model], requests: Sequence[Request], label: str | None = None, watch: Watch | None = None
@@ -149,10 +156,9 @@ def score(
             for index, model in enumerate(models):
                 likelihood[index, own], greedy[index, own] = answer_scores(model, states[index], reads)
             if watch:
-                last = torch.searchsorted(reads.rows, pack.last)
-                seen = torch.stack([state[last].cpu() for state in states[len(models) :]]).double()
-                sums = sums + shard.weights[pack.requests] @ seen
-                norms = norms + seen.norm(dim=-1).sum(1)
+                last, weights = torch.searchsorted(reads.rows, pack.last), shard.weights[pack.requests]
+                seen = torch.stack([_summed(state, last, weights) for state in states[len(models) :]])
+                sums, norms = sums + seen[:, :-1], norms + seen[:, -1]
         return [likelihood, greedy, sums, norms.clone()]
 
     columns, shape = _columns(requests), (len(models), sum(len(request.answers) for request in requests))

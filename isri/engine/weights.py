@@ -19,6 +19,7 @@ from isri import DEMO
 from isri.engine import sites
 from isri.engine.anatomy import Anatomy, head_matrices, structural_copy
 from isri.engine.attention import Layout, Memory, attend
+from isri.engine.cuda import beside, fuse_norms
 from isri.engine.layers import folded, rig
 from isri.engine.linear import accelerate_linears, is_small
 from isri.engine.pressure import out_of_memory, release_heap
@@ -28,6 +29,7 @@ from isri.progress import notice
 
 DEMO_NAME = "isri.DEMO"  # in results and files, in the place of where isri happens to be installed
 _LEAST_ROOM = 1 / 64
+_HASHED_AT_ONCE = 2**22  # weights; copies of this size reuse memory, and larger ones wait for new pages
 
 Taps = Mapping[str, Callable[[Tensor], Tensor]]  # by hook name: sees a [token, ...] activation, returns the one to use
 
@@ -111,7 +113,10 @@ def _tap_output(hook: str, module: Any, inputs: Any, output: Any) -> Any:
 
 def _mlp_on_rows(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     rows = _CALL.get().rows
-    return forward(hidden) if rows is None else torch.zeros_like(hidden).index_copy(1, rows, forward(hidden[:, rows]))
+    if rows is None:
+        return forward(hidden)
+    rows = beside(rows, hidden)
+    return torch.zeros_like(hidden).index_copy(1, rows, forward(hidden[:, rows]))
 
 
 def _to_device(device: torch.device, module: Any, args: Any, kwargs: Any) -> Any:
@@ -137,6 +142,7 @@ class Weights:
         self._rigged = structural_copy(self.plain, trainable=trainable)
         self._rigged.config._attn_implementation = "isri_tree"
         accelerate_linears(self._rigged)
+        fuse_norms(self._rigged)
         rig(self._rigged)
         self._blocks = list(self._rigged.get_submodule(self.anatomy.blocks))
         self.devices = [next(block.parameters()).device for block in self._blocks]
@@ -195,7 +201,7 @@ class Weights:
         """One block on [token, d_model] states. Given `rows`, the last block's output is only right at those."""
         block, device, arguments = self._blocks[layer], self.devices[layer], entry.arguments[layer]
         args, kwargs = arguments if len({*self.devices, self.device}) == 1 else send_to_device(arguments, device)
-        call = _BlockCall(layout, memory, taps, None if rows is None else rows.to(device))
+        call = _BlockCall(layout, memory, taps, rows)
 
         def run(states: Tensor) -> Tensor:
             return _within(_CALL, call, type(block).forward, block, states[None], *args, **kwargs)[0]
@@ -235,5 +241,6 @@ class Weights:
             path, _, kind = name.rpartition(".")
             weight = folded(self.plain.get_submodule(path)).weight.detach() if kind == "weight" else weight
             digest.update(f"{name}{tuple(weight.shape)}".encode())
-            digest.update(weight.to(torch.bfloat16).cpu().contiguous().view(torch.uint8).numpy())
+            for part in weight.flatten().split(_HASHED_AT_ONCE):
+                digest.update(part.to(torch.bfloat16).cpu().view(torch.uint8).numpy())
         return digest.hexdigest()

@@ -94,7 +94,7 @@ class Fitter:
 
         def run(lesson: Lesson) -> Tensor:
             own, donated = states[lesson]
-            edited = inject(own, donated.to(own), lesson.pack.tokens(own.device))
+            edited = inject(own, donated.to(own), lesson.pack.tokens(own))
             return plan.run(lesson.pack, lesson.reads.rows, [edited])[0]
 
         return run
@@ -108,8 +108,9 @@ class Fitter:
         differences = torch.cat(gaps)
         mean = differences.mean(0, keepdim=True)
         spare = torch.randn(rank, mean.shape[1], generator=torch.Generator().manual_seed(self.seed))
-        principal = torch.linalg.svd(differences - mean, full_matrices=False).Vh
-        return _orthonormal(torch.cat([mean if known is None else known.T, principal, spare])[:rank].T)
+        first = mean if known is None else known.T
+        more = [torch.linalg.svd(differences - mean, full_matrices=False).Vh, spare] if len(first) < rank else []
+        return _orthonormal(torch.cat([first, *more])[:rank].T)
 
     def fit(
         self,

@@ -11,6 +11,7 @@ from scipy import stats
 
 RESAMPLES = 10_000
 _MOST_RESAMPLED = 2500  # units; past these a mean is as good as normal, and resampling would take seconds
+_IN_CACHE = 2**16  # resampled numbers
 _Z = stats.norm.ppf(0.975)
 Floats = NDArray[np.float64]
 
@@ -52,7 +53,7 @@ def _resampled_ratio(top: Floats, bottom: Floats) -> tuple[float, float]:
     def ratio(a: Floats, b: Floats, axis: int) -> Any:
         return a.sum(axis) / b.sum(axis)
 
-    options = {"n_resamples": RESAMPLES, "batch": max(1, 2**22 // len(top)), "rng": np.random.default_rng(0)}
+    options = {"n_resamples": RESAMPLES, "batch": _IN_CACHE // len(top), "rng": np.random.default_rng(0)}
     with np.errstate(divide="ignore", invalid="ignore"):
         low, high = stats.bootstrap(
             (top, bottom), ratio, paired=True, method="percentile", **options
