@@ -55,7 +55,7 @@ def beside_peer(pair: isri.Pair, probe: isri.Probe, ours: float) -> str:
 
 
 def usual(patch: isri.Patch) -> isri.Patch:
-    """No fit ends early on random weights, and its export would then take the most steps instead of the usual 100."""
+    """A fit on random weights may take every round, and its export then more steps than the usual 100."""
     return replace(patch, fit=patch.fit | {"steps": 0})
 
 

@@ -9,7 +9,6 @@ import torch
 from einops import rearrange
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from isri.engine.cuda import beside
 from isri.engine.linear import emulated
@@ -187,14 +186,11 @@ def attend(
             states.index_select(0, rows).view(kv_heads, len(part.mask), -1, width)
             for states, rows in ((queries, part.queries), (keys, part.keys), (values, part.keys))
         )
-        if q.is_cuda and softcap is None:
-            output = scaled_dot_product_attention(q, k, v, attn_mask=part.mask[None], scale=scale)
-        else:
-            # On CPU this is up to three times as fast as the fused kernel in bfloat16.
-            scores = q.mul_(scale) @ k.mT
-            if softcap is not None:
-                scores = torch.tanh(scores / softcap) * softcap
-            output = scores.add_(part.mask).softmax(-1) @ v
+        # The fused kernels are slower in bfloat16 on a CPU, and on a GPU cuDNN's compiles each new shape.
+        scores = q.mul_(scale) @ k.mT
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        output = scores.add_(part.mask).softmax(-1) @ v
         outputs.append(output.reshape(-1, width))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return rearrange(joined.index_select(0, order).to(dtype), "(token head) d -> token head d", head=heads)
