@@ -85,7 +85,9 @@ def run(family: str, args: argparse.Namespace, folder: Path) -> None:
     if args.peer:
         print(beside_peer(pair, probe, seconds), flush=True)
     report(f"{family}, neutralize", lambda: isri.neutralize(pair, probe, method="exact", rank=1, margin=10).save(file))
-    patched = pair.patched(usual(isri.Patch.load(file)))
+    patch = isri.Patch.load(file)
+    print(f"  {patch.fit['steps']} steps at block {patch.layer}", flush=True)
+    patched = pair.patched(usual(patch))
     report(f"{family}, export", lambda: isri.export(patched, folder / "out", probe=probe, tasks=[]))
 
 

@@ -14,7 +14,7 @@ from tiny import close
 
 import isri
 from isri import Patch
-from isri.engine import linear, sites
+from isri.engine import attention, linear, sites
 from isri.engine.cuda import NORMS
 from isri.engine.packing import Request, packs
 from isri.engine.scoring import activations, divergences, score
@@ -267,3 +267,16 @@ def test_a_gpus_fused_norms_equal_transformers_own(family):
         norm.weight.data.normal_(generator=(seeded := torch.Generator().manual_seed(0)))
         hidden = 1e-3 * torch.randn(5, len(norm.weight), generator=seeded)  # small enough for epsilon to matter
         close(NORMS[type(norm).__name__](norm, hidden).detach(), norm(hidden).detach())
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [("bfloat16", 32), ("float16", 400)])
+def test_large_key_biases_survive_half_precision(dtype, bias, monkeypatch):
+    """As Qwen2's, they lie where positions hardly turn them, and add the same large number to every score."""
+    monkeypatch.setattr(attention, "emulated", lambda values: False)  # as on a GPU
+    network = tiny.network("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+    heads = network.model.layers[0].self_attn
+    for projection in (heads.q_proj, heads.k_proj):
+        projection.bias.data.view(-1, 2, heads.head_dim // 2)[..., -1] = bias
+        projection.weight.data.view(-1, 2, heads.head_dim // 2, projection.in_features)[:, :, -1] = 0
+    model = isri.Model.load(network, tokenizer=tiny.tokenizer(), dtype=dtype)
+    close(model.logits(IDS), network(IDS).logits.detach(), 0.2)

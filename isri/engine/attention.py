@@ -172,10 +172,14 @@ def attend(
     scale: float,
     window: int | None,
     softcap: float | None,
+    biased: bool,
 ) -> Tensor:
-    """Attention of [token, head, d_head] queries over [slot, kv_head, d_head] keys and values."""
+    """Attention of [token, head, d_head] queries over [slot, kv_head, d_head] keys and values.
+
+    `biased` projections can add thousands to every score, as Qwen2's do, so that half precision loses the rest.
+    """
     dtype = queries.dtype
-    if emulated(queries):
+    if (biased and dtype.itemsize == 2) or emulated(queries):
         queries, keys, values = queries.float(), keys.float(), values.float()
     heads, kv_heads, width = queries.shape[1], keys.shape[1], keys.shape[2]
     parts, order = layout.gathers(_Shape(heads, kv_heads, window, queries.dtype, queries.device))

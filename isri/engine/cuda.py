@@ -25,7 +25,7 @@ NORMS = {f"{family}RMSNorm": _scaled for family in ("Llama", "Mistral", "Qwen2",
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """Give the RMS norms of a private copy torch's one kernel, where `transformers` launches eight."""
+    """Give the RMS norms of a private copy torch's fused kernel, where `transformers` launches eight."""
     for module in model.modules():
         if (fused := NORMS.get(type(module).__name__)) and next(module.parameters()).is_cuda:
             module.forward = partial(fused, module)

@@ -81,7 +81,8 @@ def _tree_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **
     q, k, v = (states[0].transpose(0, 1) for states in (q, k, v))
     k, v = call.memory.extend(k, v, call.layout)
     window, softcap = options.get("sliding_window"), options.get("softcap")
-    z = attend(q, k, v, call.layout, scale=options["scaling"], window=window, softcap=softcap)
+    biased = any(getattr(part, "bias", None) is not None for part in module.children())
+    z = attend(q, k, v, call.layout, scale=options["scaling"], window=window, softcap=softcap, biased=biased)
     return (call.taps[sites.Z](z) if sites.Z in call.taps else z)[None], None
 
 
