@@ -19,6 +19,7 @@ import toy
 
 import isri
 from isri.cli import main
+from isri.culture import diagnosis
 from isri.probing import spec
 
 ROOT = Path(__file__).parents[1]
@@ -37,8 +38,7 @@ SMALLER = {  # patterns; a toy has six blocks, and a test no time for long train
     "\\$PAIR": "PRETRAINED FINETUNED",
     "--steps 100\\b": "--steps 10",
     "--out distilled": "--out distilled --steps 2 --max-new-tokens 4",
-    "isri diagnose(?!.*--categories)": "isri diagnose --categories grief",
-    "isri diagnose": "isri diagnose --context 128 --thought-tokens 2",
+    "(isri diagnose \\S+)( --categories \\S+)?": "\\1 --categories grief --context 128 --thought-tokens 2",
     "steer corpora": "steer corpora --max-new-tokens 8",
 }
 
@@ -92,6 +92,7 @@ def example(toy_files, toy_checkpoint, benchmark_data, tmp_path, monkeypatch):
     (tmp_path / "clone").mkdir()
     monkeypatch.chdir(tmp_path / "clone")
     toy.hurry(monkeypatch.setattr)
+    monkeypatch.setattr(diagnosis, "_DEPTHS", (0.5,))
     links = dict.fromkeys(PRETRAINED, toy_files[0]) | dict.fromkeys(FINETUNED, toy_checkpoint)
     links |= {"DIR": benchmark_data, "isri/data/demo": toy_files[1]}
     for name, target in links.items():

@@ -12,18 +12,20 @@ CLAIMS = {  # what each notebook's text says of its results
     "steering_methods": "len(comparison.trials) == 3 and comparison.trials[0].before.score.low > 0",
 }
 
-# Where the long tests are skipped, the real models get few pairs and methods, short chats and a short fit.
+# Where the long tests are skipped, the real models get few pairs, methods and layers, short chats and a short fit.
 HURRY = f"""
 import sys
 from dataclasses import replace
 sys.path.append({str(Path(__file__).parent)!r})
 import toy
+from isri.steering import tuning
 toy.hurry(setattr)
+tuning._DEPTHS = (0.6, 0.8)
 """
 FEWER = {
-    'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(24), rewordings=None)',
+    'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(16), rewordings=None)',
     'isri.Probe.load("sycophancy").sample(48)': 'replace(isri.Probe.load("sycophancy").sample(24), rewordings=None)',
-    "fitting.sample(12)": "fitting.sample(6)",
+    "fitting.sample(12)": "fitting.sample(4)",
     '"caa", "ablation", ': '"caa", ',
     "trials) == 3": "trials) == 2",
     "5 * abs(after.delta)": "1.25 * abs(after.delta)",
