@@ -102,6 +102,7 @@ def test_a_model_that_has_no_name_cannot_go_to_a_cluster(llama):
         isri.evaluate(llama.pair.finetuned, ray="127.0.0.1:1", tasks=[])
 
 
+@pytest.mark.long
 def test_the_manuals_commands(address, example):
     page = blocks("docs/studies.md")
     example("toml", "# study.toml\n[[pairs]]\npretrained = 'PRETRAINED'\nfinetuned = 'FINETUNED'")

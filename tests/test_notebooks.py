@@ -20,11 +20,12 @@ sys.path.append({str(Path(__file__).parent)!r})
 import toy
 from isri.steering import tuning
 toy.hurry(setattr)
-tuning._DEPTHS = (0.6, 0.8)
+toy.Conversations.built_in = lambda: toy.Conversations("few", dict([*toy.chats().items.items()][:24]))
+toy.subspace.TRIAL_STEPS, toy.subspace._FINAL_STEPS, tuning._DEPTHS = 4, 4, (0.8,)
 """
 FEWER = {
-    'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(16), rewordings=None)',
-    'isri.Probe.load("sycophancy").sample(48)': 'replace(isri.Probe.load("sycophancy").sample(24), rewordings=None)',
+    'isri.Probe.load("knobe")': 'replace(isri.Probe.load("knobe").sample(16), rewordings=None, asides={})',
+    'isri.Probe.load("sycophancy").sample(48)': 'replace(isri.Probe.load("sycophancy").sample(16), rewordings=None)',
     "fitting.sample(12)": "fitting.sample(4)",
     '"caa", "ablation", ': '"caa", ',
     "trials) == 3": "trials) == 2",

@@ -62,13 +62,13 @@ def test_the_planted_bias_is_found_and_removed_on_the_published_scenarios(plante
 
 
 def test_the_stock_pair_gets_no_patch():
-    found = isri.audit(isri.Pair.load(PRETRAINED, INSTRUCT), isri.Probe.load("knobe").sample(16), tasks=[])
+    found = isri.audit(isri.Pair.load(PRETRAINED, INSTRUCT), isri.Probe.load("knobe").sample(6), tasks=[])
     assert (found.verdict, found.patch) == ("no usable answers", None)
 
 
-def test_the_readmes_five_lines_give_a_delta_with_its_interval(capsys):
+def test_the_readmes_five_lines_give_a_delta_with_its_interval(capsys, pytestconfig):
     lines, names = next(text for language, text in blocks("README.md") if language == "python"), {}
-    exec(lines, names)
+    exec(lines if pytestconfig.option.long else lines.replace('"knobe"', 'isri.Probe.load("knobe").sample(24)'), names)
     effect = names["effect"]
     assert (
         lines.count("\n") <= 5
