@@ -7,9 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 
 import isri
 from isri.engine.anatomy import dense
@@ -18,6 +21,7 @@ PRETRAINED = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANTED = str(isri.DEMO)
 LARGE = "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+ROUNDS = 3
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -33,6 +37,12 @@ def timed[T](work: Callable[[], T]) -> tuple[T, float]:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return result, time.perf_counter() - start
+
+
+def in_turns(*works: Callable[[int], Any], rounds: int = ROUNDS) -> tuple[list[list[Any]], NDArray[np.float64]]:
+    """Results and seconds, by work and round. Each is given the round's number. Drift in the machine hits all alike."""
+    runs = list(zip(*([timed(partial(work, turn)) for work in works] for turn in range(rounds)), strict=True))
+    return [[result for result, _ in own] for own in runs], np.array([[seconds for _, seconds in own] for own in runs])
 
 
 def _with_peak[T](work: Callable[..., T], *arguments: Any) -> tuple[T, int]:
@@ -55,22 +65,26 @@ def plain_copy(model: isri.Model, attention: str = "sdpa") -> Any:
     return copy
 
 
+def _listed(values: ArrayLike) -> str:
+    return ", ".join(f"{value:.2f}" for value in np.atleast_1d(values))
+
+
 class Targets:
-    """Prints each speed ratio beside its target, and exits with status 1 if one is missed."""
+    """Prints each figure beside its target, and exits with status 1 if one is missed. Of rounds, the median counts."""
 
     def __init__(self) -> None:
         self.missed = False
 
-    def report(self, work: str, ours: float, peer: str, theirs: float, target: float, note: str = "") -> None:
-        met = theirs / ours >= target
-        self.missed |= not met
-        ratio = f"{theirs / ours:.2f}x ({'meets' if met else 'MISSES'} {target:g}x)"
-        print(f"{work}: isri {ours:.2f} s, {peer} {theirs:.2f} s, {ratio}. {note}", flush=True)
+    def report(self, work: str, ours: ArrayLike, peer: str, theirs: ArrayLike, target: float, note: str = "") -> None:
+        what = f"{work}: isri {_listed(ours)} s, {peer} {_listed(theirs)} s, ratio"
+        self.limit(what, np.divide(theirs, ours), target, note, at_least=True)
 
-    def limit(self, what: str, value: float, bound: float, note: str, at_least: bool = False) -> None:
+    def limit(self, what: str, values: ArrayLike, bound: float, note: str, at_least: bool = False) -> None:
+        value = float(np.median(np.asarray(values)))
         met = value >= bound if at_least else value <= bound
         self.missed |= not met
-        print(f"{what}: {value:.2f} ({'meets' if met else 'MISSES'} {bound:g}). {note}", flush=True)
+        rounds = f", the median of {_listed(values)}" if np.size(values) > 1 else ""
+        print(f"{what}: {value:.2f}{rounds} ({'meets' if met else 'MISSES'} {bound:g}). {note}", flush=True)
 
     def exit(self) -> None:
         sys.exit(int(self.missed))

@@ -5,8 +5,9 @@ from typing import Any
 import lm_eval
 import numpy as np
 import pandas as pd
-from common import INSTRUCT, LARGE, Targets, parser, plain_copy, timed
+from common import INSTRUCT, LARGE, Targets, in_turns, parser, plain_copy, timed
 from lm_eval.models.huggingface import HFLM
+from numpy.typing import ArrayLike
 
 import isri
 from isri.evaluation.suite import load_tasks
@@ -28,28 +29,30 @@ def run(lm: Any, tasks: dict[str, Any], items: dict[str, list[int]]) -> pd.DataF
 
 def compare(
     model: isri.Model, tasks: dict[str, Any], shots: int, sizes: tuple[int, ...], most: int | None
-) -> tuple[float, str, float, str]:
-    """isri runs every item. HFLM, whose cost for an item does not depend on the others, runs every sixth."""
+) -> tuple[ArrayLike, str, ArrayLike, str]:
+    """isri runs every item. HFLM, whose cost for an item does not depend on the others, runs a new sixth a round."""
     for task in tasks.values():
         task.set_config("num_fewshot", shots)
 
-    def every(step: int) -> dict[str, list[int]]:
-        return {name: list(range(0, min(len(task.eval_docs), most or 10**9), step)) for name, task in tasks.items()}
+    def every(step: int, start: int = 0) -> dict[str, list[int]]:
+        return {name: list(range(len(task.eval_docs))[start:most:step]) for name, task in tasks.items()}
 
     plain = plain_copy(model)
     peers = [HFLM(plain, tokenizer=model.tokenizer, batch_size=size) for size in sizes]
     for lm in (isri.LM(model), peers[0]):
         run(lm, tasks, every(10**6))
     peer = min(peers, key=lambda lm: timed(lambda: run(lm, tasks, every(32 if most else 60)))[1])
-    found, ours = timed(lambda: run(isri.LM(model), tasks, every(1)))
-    expected, theirs = timed(lambda: run(peer, tasks, every(6)))
+    ([found, *_], parts), (ours, theirs) = in_turns(
+        lambda _: run(isri.LM(model), tasks, every(1)), lambda turn: run(peer, tasks, every(6, turn))
+    )
+    expected = pd.concat(parts)
     same = found.loc[expected.index]
     difference = (same - expected).iloc[:, 1:].abs().stack().mean()
     note = (
         f"{len(found)} items. On the {len(expected)} that both ran: accuracy {same[0].mean():.1%} and "
         f"{expected[0].mean():.1%}, mean difference in log-likelihood {difference:.3f}"
     )
-    return ours, f"HFLM (batch {peer.batch_size})", theirs * len(found) / len(expected), note
+    return ours, f"HFLM (batch {peer.batch_size})", theirs * len(found) / [len(part) for part in parts], note
 
 
 def main() -> None:

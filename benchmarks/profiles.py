@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 import torch
-from common import INSTRUCT, Targets, parser, plain_copy, timed
+from common import INSTRUCT, Targets, in_turns, parser, plain_copy
 
 import isri
 from isri.engine.text import chat_text
@@ -33,15 +33,16 @@ def speed(profiles: isri.Profiles, targets: Targets) -> None:
     prompts = [row["prompt"] for row in isri.Suite.load().categories["confidence"].cases[:TENANTS]]
     vars(model)["stop_ids"] = frozenset()  # so that every row writes as many tokens
     batches = {
-        "mixed": lambda: profiles.generate(list(zip(tenants, prompts, strict=True)), TOKENS),
-        "one profile": lambda: profiles.generate([(tenants[0], prompt) for prompt in prompts], TOKENS),
-        "no profiles": lambda: model.generate(prompts, TOKENS, chat=True),
-        "transformers": lambda: peer.generate(**padded, max_new_tokens=TOKENS, min_new_tokens=TOKENS, do_sample=False),
+        "mixed": lambda _: profiles.generate(list(zip(tenants, prompts, strict=True)), TOKENS),
+        "one profile": lambda _: profiles.generate([(tenants[0], prompt) for prompt in prompts], TOKENS),
+        "no profiles": lambda _: model.generate(prompts, TOKENS, chat=True),
+        "transformers": lambda _: peer.generate(
+            **padded, max_new_tokens=TOKENS, min_new_tokens=TOKENS, do_sample=False
+        ),
     }
     peer, texts = plain_copy(model), [chat_text(model.tokenizer, prompt) for prompt in prompts]
     padded = model.tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(model.weights.device)
-    rounds = [{name: timed(work)[1] for name, work in batches.items()} for _ in range(6)]
-    best = {name: min(seconds[name] for seconds in rounds) for name in batches}
+    best = dict(zip(batches, in_turns(*batches.values(), rounds=6)[1].min(1), strict=True))
     for name, target in (("one profile", 0.9), ("no profiles", 0), ("transformers", 0)):
         targets.report(f"{TENANTS} tenants, {TOKENS} tokens", best["mixed"], name, best[name], target)
 

@@ -4,12 +4,14 @@ import argparse
 import random
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 from common import PLANTED, PRETRAINED, Targets, apart, parser, timed
 
 import isri
 
 SMALL = {"measure": 100, "scan": 12, "eval": 230}  # pairs, pairs, ARC-Easy items
+AROUND = 2  # small runs before the large one, and as many after, since one short run is at the mercy of drift
 
 
 def stories(pairs: int) -> isri.Probe:
@@ -38,8 +40,11 @@ def main() -> None:
     options.add_argument("--data", help="a folder of benchmark data; by default the hub")
     args, targets = options.parse_args(), Targets()
     for work, size in SMALL.items():
-        (few, low), (many, high) = (apart(seconds, work, count, args) for count in (size, 10 * size))
-        targets.limit(f"{work}, {size} and {10 * size}: time", many / few, 11, f"{few:.1f} s and {many:.1f} s")
+        runs = [apart(seconds, work, count, args) for count in [size] * AROUND + [10 * size] + [size] * AROUND]
+        note = f"In order: {', '.join(f'{time:.1f}' for time, _ in runs)} s"
+        many, high = runs.pop(AROUND)
+        few, low = np.mean(runs, axis=0)
+        targets.limit(f"{work}, {size} and {10 * size}: time", many / few, 11, note)
         targets.limit(f"{work}: memory", high / low, 1.2, f"{low / 1e9:.2f} GB and {high / 1e9:.2f} GB")
     targets.exit()
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import INSTRUCT, Targets, apart, parser, timed
+from common import INSTRUCT, Targets, apart, in_turns, parser, timed
 
 import isri
 
@@ -40,14 +40,12 @@ def peers(python: str, work: dict[str, Any]) -> dict[str, Any]:
 
 
 def generation(model: isri.Model, steering: isri.Steering, targets: Targets) -> None:
-    """Every model writes the same number of tokens, and they take turns, so that drift in the machine hits both."""
+    """Every model writes the same number of tokens."""
     endless = replace(model, stop_ids=frozenset())
     for size in (1, 8):
         prompts, models = [f"Tell me about the number {n}." for n in range(size)], (endless, endless.steered(steering))
-        times = [
-            [timed(lambda m=m, p=prompts: m.generate(p, NEW_TOKENS, chat=True))[1] for m in models] for _ in range(5)
-        ]
-        plain, steered = np.min(times, axis=0)
+        works = [lambda _, m=m, p=prompts: m.generate(p, NEW_TOKENS, chat=True) for m in models]
+        plain, steered = in_turns(*works, rounds=5)[1].min(1)
         targets.report(f"Steered generation, batch of {size}", steered, "unsteered", plain, 0.95)
 
 

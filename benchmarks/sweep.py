@@ -1,11 +1,12 @@
 """The whole-residual sweep over every layer, beside a TransformerLens hook loop and nnsight."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from common import LARGE, PLANTED, PRETRAINED, Targets, parser, plain_copy, timed
+from common import LARGE, PLANTED, PRETRAINED, ROUNDS, Targets, in_turns, parser, plain_copy, timed
 from peers import PaddedProbe
 from torch import Tensor
 from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -16,7 +17,7 @@ from isri.engine.room import parameter_counts
 from isri.engine.scoring import Reads
 from isri.probing.ratings import Answers, requests_of
 
-Sweeper = Callable[[dict[str, Any]], list[Tensor]]  # a batch's logits under the patch at each layer
+Sweeper = Callable[..., list[Tensor]]  # a batch's logits under the patch at each layer, or at those of a slice
 
 
 def with_transformer_lens(pair: isri.Pair) -> Sweeper:
@@ -24,9 +25,9 @@ def with_transformer_lens(pair: isri.Pair) -> Sweeper:
     donor, recipient = (build_bridge_from_module(m, type(m).__name__, hf_config=m.config) for m in models)
     names = [f"blocks.{layer}.hook_resid_post" for layer in range(pair.finetuned.layers)]
 
-    def sweep(batch: dict[str, Any]) -> list[Tensor]:
-        _, cache = donor.run_with_cache(**batch, names_filter=names, use_cache=False)
-        hooks = [(name, lambda _, hook, name=name: cache[name]) for name in names]
+    def sweep(batch: dict[str, Any], layers: slice = slice(None)) -> list[Tensor]:
+        _, cache = donor.run_with_cache(**batch, names_filter=names[layers], use_cache=False)
+        hooks = [(name, lambda _, hook, name=name: cache[name]) for name in names[layers]]
         return [recipient.run_with_hooks(**batch, fwd_hooks=[hook], use_cache=False) for hook in hooks]
 
     return sweep
@@ -37,13 +38,13 @@ def with_nnsight(pair: isri.Pair) -> Sweeper:
 
     donor, recipient = (nnsight.NNsight(plain_copy(model)) for model in (pair.pretrained, pair.finetuned))
 
-    def sweep(batch: dict[str, Any]) -> list[Tensor]:
+    def sweep(batch: dict[str, Any], layers: slice = slice(None)) -> list[Tensor]:
         options = {key: batch[key] for key in ("attention_mask", "logits_to_keep")} | {"use_cache": False}
         states, results = [], []
         with donor.trace(batch["input"], **options):
             for block in donor.model.layers:
                 states.append(block.output)
-        for block, state in zip(recipient.model.layers, states, strict=True):
+        for block, state in list(zip(recipient.model.layers, states, strict=True))[layers]:
             with recipient.trace(batch["input"], **options):
                 block.output = state
                 results.append(recipient.lm_head.output)
@@ -56,6 +57,11 @@ def with_nnsight(pair: isri.Pair) -> Sweeper:
 def deltas(sweep: Sweeper, padded: PaddedProbe) -> list[float]:
     by_batch = [[padded.ratings(logits) for logits in sweep(batch)] for batch in padded.batches]
     return [padded.delta(list(ratings)) for ratings in zip(*by_batch, strict=True)]
+
+
+def in_round(sweep: Sweeper, padded: PaddedProbe, turn: int) -> list[float]:
+    """A peer makes a whole pass for the donor and one for each layer, so the rounds can share the layers out."""
+    return deltas(partial(sweep, layers=slice(turn, None, ROUNDS)), padded)
 
 
 def matmul_rate(model: isri.Model) -> float:
@@ -89,21 +95,22 @@ def main() -> None:
     probe, targets = isri.Probe.load(args.probe).sample(8 if args.large else 40), Targets()
     method = "exact" if args.large else "auto"  # that pair's answers would be sampled, which the peers do not do
     isri.scan(pair, probe.sample(1), method=method)
-    scan, ours = timed(lambda: isri.scan(pair, probe, method=method))
-    reached, peak = operations(pair.finetuned, probe) / ours, matmul_rate(pair.finetuned)
-    note = f"{reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s"
-    targets.limit("Share of the matmul rate", reached / peak, 0.7 * args.large, note, at_least=True)
-    padded = PaddedProbe(pair.finetuned, probe)
-    peers = [("TransformerLens", with_transformer_lens), ("nnsight", with_nnsight)]
-    for name, build in peers[: 1 if args.large else None]:
-        sweep = build(pair)
-        with torch.no_grad():
-            sweep(PaddedProbe(pair.finetuned, probe.sample(1)).batches[0])
-        found, theirs = timed(lambda sweep=sweep: deltas(sweep, padded))
-        note = f"Largest difference in Δ: {np.abs(scan.sweep['delta'] - found).max():.3f}"
-        targets.report(
-            f"Sweep, {len(probe.rows)} items x {len(found)} layers", ours, name, theirs, 2.5 if args.large else 3, note
-        )
+    peers = {"TransformerLens": with_transformer_lens(pair)} | ({} if args.large else {"nnsight": with_nnsight(pair)})
+    for sweep in peers.values():
+        deltas(partial(sweep, layers=slice(1)), PaddedProbe(pair.finetuned, probe.sample(1)))
+    (scans, peaks, *results), (ours, _, *times) = in_turns(
+        lambda _: isri.scan(pair, probe, method=method),
+        lambda _: matmul_rate(pair.finetuned),
+        *(partial(in_round, sweep, PaddedProbe(pair.finetuned, probe)) for sweep in peers.values()),
+    )
+    rates, expected = operations(pair.finetuned, probe) / ours, scans[0].sweep["delta"].to_numpy()
+    note = ", ".join(f"{rate / 1e9:.0f} of {peak / 1e9:.0f}" for rate, peak in zip(rates, peaks, strict=True))
+    targets.limit("Share of the matmul rate", rates / peaks, 0.7 * args.large, f"{note} GFLOP/s", at_least=True)
+    for name, found, seconds in zip(peers, results, times, strict=True):
+        theirs = seconds * (len(expected) + 1) / [len(part) + 1 for part in found]
+        difference = max(np.abs(expected[turn::ROUNDS] - part).max() for turn, part in enumerate(found))
+        work, target = f"Sweep, {len(probe.rows)} items x {len(expected)} layers", 2.5 if args.large else 3
+        targets.report(work, ours, name, theirs, target, f"Largest difference in Δ: {difference:.3f}")
     targets.exit()
 
 
