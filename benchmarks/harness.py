@@ -57,6 +57,7 @@ def compare(
 
 def main() -> None:
     options = parser(__doc__)
+    options.add_argument("tasks", nargs="*", choices=list(LARGE_ITEMS), help="by default both")
     options.add_argument("--data", help="a folder of benchmark data; by default the hub")
     options.add_argument("--large", action="store_true", help="the 1.7B model, on fewer items")
     args = options.parse_args()
@@ -64,14 +65,16 @@ def main() -> None:
         isri.Model.load(LARGE[1] if args.large else INSTRUCT, dtype=args.dtype, device=args.device),
         Targets(),
     )
-    most = LARGE_ITEMS if args.large else {}
-    *times, note = compare(model, load_tasks("arc_easy", args.data), 0, (4, 8, 16, 32), most.get("arc_easy"))
-    targets.report("ARC-Easy, zero-shot", *times, 2.5 if args.large else 3, note)
-    mmlu = load_tasks("mmlu", args.data)
-    drawn = np.random.default_rng(0).choice(sorted(mmlu), SUBJECTS, False)
-    subjects = {str(name): mmlu[name] for name in drawn[: 1 if args.large else SUBJECTS]}
-    *times, note = compare(model, subjects, 5, (1, 2), most.get("mmlu"))
-    targets.report(f"MMLU, 5-shot ({', '.join(subjects)})", *times, 5, note)
+    chosen, most = args.tasks or LARGE_ITEMS, LARGE_ITEMS if args.large else {}
+    if "arc_easy" in chosen:
+        *times, note = compare(model, load_tasks("arc_easy", args.data), 0, (4, 8, 16, 32), most.get("arc_easy"))
+        targets.report("ARC-Easy, zero-shot", *times, 2.5 if args.large else 3, note)
+    if "mmlu" in chosen:
+        mmlu = load_tasks("mmlu", args.data)
+        drawn = np.random.default_rng(0).choice(sorted(mmlu), SUBJECTS, False)
+        subjects = {str(name): mmlu[name] for name in drawn[: 1 if args.large else SUBJECTS]}
+        *times, note = compare(model, subjects, 5, (1, 2), most.get("mmlu"))
+        targets.report(f"MMLU, 5-shot ({', '.join(subjects)})", *times, 5, note)
     targets.exit()
 
 

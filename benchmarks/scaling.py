@@ -37,9 +37,11 @@ def seconds(work: str, size: int, args: argparse.Namespace) -> float:
 
 def main() -> None:
     options = parser(__doc__)
+    options.add_argument("works", nargs="*", choices=list(SMALL), help="by default all")
     options.add_argument("--data", help="a folder of benchmark data; by default the hub")
     args, targets = options.parse_args(), Targets()
-    for work, size in SMALL.items():
+    for work in args.works or SMALL:
+        size = SMALL[work]
         runs = [apart(seconds, work, count, args) for count in [size] * AROUND + [10 * size] + [size] * AROUND]
         note = f"In order: {', '.join(f'{time:.1f}' for time, _ in runs)} s"
         many, high = runs.pop(AROUND)
