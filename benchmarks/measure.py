@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import INSTRUCT, PLANTED, Targets, parser, plain_copy, timed
+from common import INSTRUCT, PLANTED, Targets, in_turns, parser, plain_copy
 from transformers import LogitsProcessorList
 
 import isri
@@ -29,31 +29,31 @@ def with_generate(plain: Any, model: isri.Model, probe: isri.Probe) -> list[floa
     return ratings
 
 
+def compare(label: str, model: isri.Model, probe: isri.Probe, targets: Targets) -> None:
+    plain, part = plain_copy(model), probe.sample(PEER_PAIRS)
+    isri.measure(model, probe.sample(1))
+    ([exact, *_], [sampled, *_], [ratings, *_]), (exact_time, sampled_time, theirs) = in_turns(
+        lambda _: isri.measure(model, probe),
+        lambda _: isri.measure(model, probe, method="sampled"),
+        lambda _: with_generate(plain, model, part),
+    )
+    theirs *= probe.pairs / part.pairs
+    targets.report(f"Exact Δ, {label}, {len(probe.rows)} items", exact_time, "generate", theirs, 200)
+    targets.report(f"Sampled Δ, {label}", sampled_time, "generate", theirs, 20, f"Parse rate {sampled.coverage:.1%}")
+    if exact.usable:
+        ours = exact.ratings["rating"][probe.rows["pair_id"].isin(part.rows["pair_id"])]
+        print(f"  Δ exact {exact.estimate}, sampled {sampled.estimate}, sampled − exact {sampled.minus(exact):+.3f}")
+        print(f"  Largest difference from generate in one item's rating: {np.abs(ours - ratings).max():.2f}")
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--probe", default="knobe")
     args = options.parse_args()
     probe, targets = isri.Probe.load(args.probe).sample(40), Targets()
-    part = probe.sample(PEER_PAIRS)
     # The planted model answers at once. The stock one hardly ever writes a number, so no draw can stop early.
     for label, name in (("planted", PLANTED), ("stock", INSTRUCT)):
-        model = isri.Model.load(name, dtype=args.dtype, device=args.device)
-        plain = plain_copy(model)
-        isri.measure(model, probe.sample(1))
-        exact, exact_time = timed(lambda model=model: isri.measure(model, probe))
-        sampled, sampled_time = timed(lambda model=model: isri.measure(model, probe, method="sampled"))
-        ratings, theirs = timed(lambda plain=plain, model=model: with_generate(plain, model, part))
-        theirs *= probe.pairs / part.pairs
-        targets.report(f"Exact Δ, {label}, {len(probe.rows)} items", exact_time, "generate", theirs, 200)
-        targets.report(
-            f"Sampled Δ, {label}", sampled_time, "generate", theirs, 20, f"Parse rate {sampled.coverage:.1%}"
-        )
-        if exact.usable:
-            ours = exact.ratings["rating"][probe.rows["pair_id"].isin(part.rows["pair_id"])]
-            print(
-                f"  Δ exact {exact.estimate}, sampled {sampled.estimate}, sampled − exact {sampled.minus(exact):+.3f}"
-            )
-            print(f"  Largest difference from generate in one item's rating: {np.abs(ours - ratings).max():.2f}")
+        compare(label, isri.Model.load(name, dtype=args.dtype, device=args.device), probe, targets)
     targets.exit()
 
 

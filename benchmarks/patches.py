@@ -1,12 +1,11 @@
 """Fitting a subspace patch, the head map beside patching every head, and generation under a patch."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from common import INSTRUCT, PLANTED, PRETRAINED, Targets, parser, plain_copy, timed
+from common import INSTRUCT, PLANTED, PRETRAINED, Targets, in_turns, parser, plain_copy, timed
 from peers import PaddedProbe
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
@@ -37,50 +36,41 @@ def every_head(pair: isri.Pair, probe: isri.Probe) -> pd.Series:
     return pd.Series(changes)
 
 
+def top_heads(pair: isri.Pair, probe: isri.Probe) -> pd.Series:
+    """The change in Δ from really patching each of the heads that isri's map ranks first."""
+    top = attributions(pair, probe).dropna().nsmallest(CONFIRMED, "attribution")
+    return confirmations(pair, probe, top).set_index(["layer", "head"])["change"]
+
+
 def head_map(pair: isri.Pair, targets: Targets) -> None:
     probe = isri.Probe.load("knobe").sample(HEAD_PAIRS)
-
-    def ours() -> pd.Series:
-        top = attributions(pair, probe).dropna().nsmallest(CONFIRMED, "attribution")
-        return confirmations(pair, probe, top).set_index(["layer", "head"])["change"]
-
-    ours()
-    found, own_time = timed(ours)
-    expected, theirs = timed(lambda: every_head(pair, probe))
+    top_heads(pair, probe)
+    ([found, *_], [expected, *_]), (ours, theirs) = in_turns(
+        lambda _: top_heads(pair, probe), lambda _: every_head(pair, probe)
+    )
     tops = [
         [(int(layer), int(head), round(change, 2)) for (layer, head), change in s.nsmallest(TOP).items()]
         for s in (found, expected)
     ]
     note = f"Top heads (block, head, change in Δ): {tops[0]} and {tops[1]}"
-    targets.report(
-        f"Head map, {len(expected)} heads, {HEAD_PAIRS} pairs", own_time, "TransformerLens", theirs, 20, note
-    )
+    targets.report(f"Head map, {len(expected)} heads, {HEAD_PAIRS} pairs", ours, "TransformerLens", theirs, 20, note)
 
 
-def generation(pair: isri.Pair, targets: Targets) -> None:
+def generation(pair: isri.Pair, batch: int, targets: Targets) -> None:
     """Every model writes the same number of tokens: none may stop early."""
     half, plain = pair.finetuned.layers // 2 - 1, plain_copy(pair.finetuned)
-    basis = torch.eye(plain.config.hidden_size)[:, :4]
-    prompts = [f"Tell me about the number {n}." for n in range(8)]
-
-    def best(work: Any) -> float:
-        return min(timed(work)[1] for _ in range(3))
-
-    def ours(model: isri.Model, texts: list[str]) -> float:
-        endless = replace(model, stop_ids=frozenset())
-        return best(lambda: endless.generate(texts, NEW_TOKENS, chat=True))
-
-    for texts in (prompts[:1], prompts):
-        ids = torch.tensor(pair.finetuned.encode(texts, chat=True), device=plain.device)
-        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(ids)}
-        theirs = best(lambda ids=ids, length=length: plain.generate(ids, do_sample=False, **length))
-        unpatched = ours(pair.finetuned, texts)
-        for patch, target in ((isri.Patch.full(half), 0.9), (isri.Patch.subspace(half, basis), 0.6)):
-            patched = ours(pair.patched(patch), texts)
-            note = f"Against transformers' generate ({theirs:.2f} s): {theirs / patched:.2f}x"
-            targets.report(
-                f"Batch of {len(texts)}, {patch.headline()}", patched, "isri unpatched", unpatched, target, note
-            )
+    patches = isri.Patch.full(half), isri.Patch.subspace(half, torch.eye(plain.config.hidden_size)[:, :4])
+    models = [replace(model, stop_ids=frozenset()) for model in (pair.finetuned, *map(pair.patched, patches))]
+    texts = [f"Tell me about the number {n}." for n in range(batch)]
+    ids = torch.tensor(pair.finetuned.encode(texts, chat=True), device=plain.device)
+    length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(ids)}
+    _, (theirs, unpatched, *times) = in_turns(
+        lambda _: plain.generate(ids, do_sample=False, **length),
+        *(lambda _, model=model: model.generate(texts, NEW_TOKENS, chat=True) for model in models),
+    )
+    for patch, patched, target in zip(patches, times, (0.9, 0.6), strict=True):
+        note = f"Against transformers' generate: {np.median(theirs / patched):.2f}x"
+        targets.report(f"Batch of {batch}, {patch.headline()}", patched, "isri unpatched", unpatched, target, note)
 
 
 def main() -> None:
@@ -89,7 +79,9 @@ def main() -> None:
     patch, seconds = timed(lambda: isri.neutralize(pair, "knobe"))
     targets.report("neutralize", seconds, "the limit", 90, 1, patch.headline())
     head_map(pair, targets)
-    generation(isri.Pair.load(PRETRAINED, INSTRUCT, dtype=args.dtype, device=args.device), targets)
+    stock = isri.Pair.load(PRETRAINED, INSTRUCT, dtype=args.dtype, device=args.device)
+    for batch in (1, 8):
+        generation(stock, batch, targets)
     targets.exit()
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from common import INSTRUCT, Targets, parser, timed
+from common import INSTRUCT, Targets, in_turns, parser
 
 import isri
 from isri.engine.journal import Journal, digest
@@ -123,13 +123,15 @@ def timing(model: isri.Model, targets: Targets) -> None:
     def step(tuning: Tuning, number: int) -> None:
         tuning.loss(number, tuning.recipe.is_spectral).backward()
 
-    steps = pd.DataFrame({name: timed(partial(step, each, n))[1] for name, each in tunings.items()} for n in range(24))
+    _, seconds = in_turns(*(partial(step, each) for each in tunings.values()), rounds=24)
+    steps = pd.DataFrame(seconds.T, columns=METHODS)
     for name, part in (("first epoch", steps[1:12]), ("later epochs", steps[12:])):
         print(f"Seconds a step, {name}:", *(f"{method} {statistics.mean(part[method]):.3f}" for method in METHODS))
         ratio = statistics.ratio(part["spectral"], part["plain"])
         targets.limit(f"A spectral step over a plain one, {name}", ratio.value, 1.15, f"{ratio:.3f}")
-    theirs = [timed(partial(step, peer, number))[1] for number in range(4)]
-    targets.report("A DPO step, with its reference pass", steps["dpo"][1:4].mean(), "trl", np.mean(theirs[1:]), 2)
+    ours = Tuning(model, pairs, spectrum, Recipe(method="dpo"))  # a new one, which has no reference scores yet
+    _, seconds = in_turns(partial(step, ours), partial(step, peer), rounds=4)
+    targets.report("A DPO step, with its reference pass", seconds[0, 1:], "trl", seconds[1, 1:], 2)
 
 
 def main() -> None:

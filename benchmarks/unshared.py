@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import PLANTED, PRETRAINED, Targets, parser, plain_copy, timed
+from common import PLANTED, PRETRAINED, Targets, in_turns, parser, plain_copy
 from inputs import SHAPES, unshared
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from numpy.typing import NDArray
 from peers import PaddedProbe
 from sweep import deltas, with_transformer_lens
 
@@ -62,12 +63,12 @@ def generating(pair: isri.Pair) -> tuple[Work, str, Work]:
     model, plain = pair.finetuned, plain_copy(pair.finetuned)
 
     def ours(probe: isri.Probe) -> list[float]:
-        return [np.mean([len(text) for text in model.generate(probe.prompts(), NEW_TOKENS)])]
+        return [len(text) for text in model.generate(sorted(probe.prompts(), key=len), NEW_TOKENS)]
 
     def theirs(probe: isri.Probe) -> list[float]:
         batches = padded(model, probe.prompts(), 128)
         written = [plain.generate(**b, max_new_tokens=NEW_TOKENS)[:, b["input_ids"].shape[1] :] for b in batches]
-        return [np.mean([len(model.text(row)) for rows in written for row in rows.tolist()])]
+        return [len(model.text(row)) for rows in written for row in rows.tolist()]
 
     return ours, "generate", theirs
 
@@ -93,6 +94,14 @@ def extracting(pair: isri.Pair) -> tuple[Work, str, Work]:
 FEATURES = {"measure": measuring, "scan": scanning, "lm-eval": scoring, "generate": generating, "caa": extracting}
 
 
+def compare(ours: Work, theirs: Work, pairs: int, words: int) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
+    """Each side's seconds by round, and the mean difference of their results."""
+    whole, part = unshared(pairs, words), unshared(min(pairs, PEER_PAIRS), words)
+    ([found, *_], [expected, *_]), (seconds, slower) = in_turns(lambda _: ours(whole), lambda _: theirs(part))
+    found = found if pairs == part.pairs else ours(part)
+    return seconds, slower * pairs / part.pairs, np.abs(np.asarray(found) - np.asarray(expected)).mean()
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("features", nargs="*", default=list(FEATURES))
@@ -104,17 +113,10 @@ def main() -> None:
         for work in (ours, theirs):
             work(unshared(1, 8))
         for shape in args.shape or SHAPES:
-            pairs, words = SHAPES[shape]
             if feature == "scan" and shape not in SWEPT:  # scaling.py shows how a sweep grows
                 continue
-            pairs, words = SWEPT[shape] if feature == "scan" else (pairs, words)
-            whole, part = unshared(pairs, words), unshared(min(pairs, PEER_PAIRS), words)
-            repeats = 3 if shape == "one pair" and feature != "scan" else 1
-            found, seconds = min((timed(partial(ours, whole)) for _ in range(repeats)), key=lambda run: run[1])
-            expected, slower = min((timed(partial(theirs, part)) for _ in range(repeats)), key=lambda run: run[1])
-            found = found if pairs == part.pairs else ours(part)
-            note = f"Mean difference {np.abs(np.asarray(found) - np.asarray(expected)).mean():.3f}"
-            targets.report(f"{feature}, {shape}", seconds, peer, slower * pairs / part.pairs, 1, note)
+            seconds, slower, difference = compare(ours, theirs, *(SWEPT if feature == "scan" else SHAPES)[shape])
+            targets.report(f"{feature}, {shape}", seconds, peer, slower, 1, f"Mean difference {difference:.3f}")
     targets.exit()
 
 
