@@ -136,7 +136,6 @@ def start_benchmark(words):
     """As far as its options. From there on it times real models, which no test does."""
     parse = argparse.ArgumentParser.parse_args
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="Namespace"):
-        patch.syspath_prepend(ROOT / "benchmarks")
         patch.setattr(argparse.ArgumentParser, "parse_args", lambda parser: sys.exit(parse(parser, words[1:])))
         runpy.run_path(str(ROOT / words[0]), run_name="__main__")
 
