@@ -4,6 +4,8 @@ import json
 import pytest
 import tiny
 import torch
+from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.utils import httpx
 from peft import LoraConfig, get_peft_model
 from test_forward import IDS
 from tiny import close
@@ -139,3 +141,14 @@ def test_an_adapter_with_its_own_embeddings_never_overwrites_the_pretrained_ones
     pair = isri.Pair.load(base, tmp_path / "adapter", dtype="float32")
     close(pair.finetuned.logits(IDS), wrapped(IDS).logits.detach())
     close(pair.pretrained.logits(IDS)[..., :258], AutoModelForCausalLM.from_pretrained(base)(IDS).logits.detach())
+
+
+def test_a_gated_model_is_not_reported_as_missing(monkeypatch):
+    response = httpx.Response(401, request=httpx.Request("HEAD", "http://127.0.0.1/config.json"))
+
+    def gated(*_, **__):
+        raise GatedRepoError("Access is restricted.", response=response)
+
+    monkeypatch.setattr("transformers.utils.hub.hf_hub_download", gated)
+    with pytest.raises(InputError, match=r"'maker/closed' is gated: .*hf auth login"):
+        isri.Model.load("maker/closed")

@@ -321,5 +321,17 @@ def test_in_turn_the_donors_blocks_are_gone_before_the_finetune_loads(toy_files,
 
     monkeypatch.setattr(Source, "load", loading)
     monkeypatch.setattr(in_turn, "record", recording)
-    with in_turn.loaded_in_turn(source, Placement(), [toy_probe], "exact", 0) as pair:
+    with in_turn.loaded_in_turn(source, Placement(), in_turn.Work([toy_probe], method="exact")) as pair:
         assert alive and not any(alive) and len(pair.pretrained.weights.devices) == 1
+
+
+@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"])
+def test_memory_that_runs_out_inside_cuda_shrinks_the_batches_too(toy_files, words):
+    weights = isri.Model.load(toy_files[0]).weights
+
+    def attempt():
+        if weights.room > 0.25:
+            raise RuntimeError(words)
+        return weights.room
+
+    assert weights.shrinking(attempt) == 0.25

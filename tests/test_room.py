@@ -28,6 +28,7 @@ def eight_billion(tmp_path):
     [
         (42, r"70\.7 GB on cpu, where 42 GB are free\. It would fit with --dtype bfloat16, or --bits 8, .*`isri scan`"),
         (18, r"It would fit with --bits 4\.$"),
+        (15, r"It would fit with --dtype bfloat16 --bits 4\.$"),
         (8, r"Even at 4 bits it takes 12\.6 GB"),
     ],
 )
@@ -42,7 +43,7 @@ def test_in_turn_needs_room_for_the_donors_embeddings_too(eight_billion, toy_pro
     monkeypatch.setattr(room, "free_bytes", lambda device: 7.5e9)
     source = PairSource.find(*eight_billion)
     with pytest.raises(InputError, match=r"Not enough memory: .* takes about 8\.7\d GB"):
-        in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu", bits=4), [toy_probe], "exact", 0).__enter__()
+        in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu", bits=4), in_turn.Work([toy_probe])).__enter__()
 
 
 def test_a_lora_pair_that_cannot_fit_is_told_what_would_fit_it(eight_billion, toy_probe, tmp_path, monkeypatch):
@@ -52,7 +53,7 @@ def test_a_lora_pair_that_cannot_fit_is_told_what_would_fit_it(eight_billion, to
     save_file(factors, tmp_path / "lora/adapter_model.safetensors")
     source = PairSource.find(eight_billion[0], tmp_path / "lora")
     with pytest.raises(InputError, match=r"It would fit with --bits 4\.$"):
-        in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu"), [toy_probe], "exact", 0).__enter__()
+        in_turn.loaded_as_fits(source, Placement("bfloat16", "cpu"), in_turn.Work([toy_probe])).__enter__()
 
 
 def test_reading_a_partial_donor_whole_for_its_fingerprint_needs_room(llama, tmp_path, monkeypatch):

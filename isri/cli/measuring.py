@@ -68,7 +68,7 @@ def scan(
     where: o.Where,
 ) -> None:
     """Find the layers, or the heads, that carry a bias."""
-    from isri.patching.in_turn import loaded_as_fits, loaded_in_turn
+    from isri.patching.in_turn import Work, loaded_as_fits, loaded_in_turn
     from isri.probing.ratings import check_method
 
     check_method(method)
@@ -79,8 +79,8 @@ def scan(
     if in_turn and together:
         raise InputError("--heads, --restore, --reverse and --method sampled need both models in memory at once.")
     source, placement = o.find_pair(pretrained, finetuned, items.encode), o.placement(where)
-    loaded = loaded_in_turn if in_turn else loaded_as_fits
-    with nullcontext(source.load(placement)) if together else loaded(source, placement, [items], method, seed) as pair:
+    loaded, work = loaded_in_turn if in_turn else loaded_as_fits, Work([items], (), method, seed)
+    with nullcontext(source.load(placement)) if together else loaded(source, placement, work) as pair:
         if heads:
             found = isri.components(pair, items, method=method, seed=seed)
         else:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 import xxhash
 from accelerate.hooks import remove_hook_from_submodules
-from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub.errors import GatedRepoError, StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
@@ -28,13 +28,13 @@ from isri.errors import InputError
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
-def _file(name: str, filename: str) -> str | None:
+def _file(name: str, filename: str, *, report_gate: bool = False) -> str | None:
     return cached_file(
         name,
         filename,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
-        _raise_exceptions_for_gated_repo=False,
+        _raise_exceptions_for_gated_repo=report_gate,
     )
 
 
@@ -101,9 +101,12 @@ class Source:
     def _named(cls, name: str, tokenizer: Any) -> Source:
         try:
             is_adapter = _file(name, "adapter_config.json")
-            if not (is_adapter or _file(name, "config.json")):
+            if not (is_adapter or _file(name, "config.json", report_gate=True)):
                 raise OSError
         except OSError as error:
+            if isinstance(error.__cause__, GatedRepoError):
+                advice = "ask for access on its Hugging Face page, and log in with `hf auth login`"
+                raise InputError(f"{name!r} is gated: {advice}.") from error
             where = "holds no" if Path(name).is_dir() else "is no folder, and the Hugging Face hub gave no"
             raise InputError(f"Cannot find a model: {name!r} {where} config.json or adapter_config.json.") from error
         if is_adapter:

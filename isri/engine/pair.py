@@ -100,6 +100,10 @@ class PairSource:
         """What a scan in turn holds: each model, beside the pretrained one's embeddings and first block."""
         return [partial(self._turn, side) for side in (0, 1)]
 
+    def check_room(self, placement: Placement, blocks: int | None = None) -> None:
+        both = f"{self.pretrained.name} with {self.finetuned.name}"
+        check_room(both, partial(self.loads, blocks=blocks), placement, self.turns)
+
     def model(self, side: Source, network: Any) -> Model:
         return replace(Model.of(network, self.tokenizer, side.name), source=side)
 
@@ -119,8 +123,7 @@ class PairSource:
         check_layer(patch.layer if patch else 0, layers)
         whole = patch is None or shared or self.pretrained.loaded is not None or self.pretrained.base is not None
         blocks = None if whole or patch is None or patch.layer + 1 == layers else patch.layer + 1
-        both = f"{self.pretrained.name} with {self.finetuned.name}"
-        check_room(both, partial(self.loads, blocks=blocks), placement, self.turns)
+        self.check_room(placement, blocks)
 
         @cache
         def fingerprint() -> str:

@@ -5,9 +5,11 @@ import platform
 
 import torch
 
+_EXHAUSTED = "can't allocate memory", "std::bad_alloc", "error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+
 
 def out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(words in str(error) for words in _EXHAUSTED)
 
 
 def release_heap() -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,13 @@ _WORKING_ROOM = 1.1  # activations, on top of the weights
 _BYTES = {4: 0.52, 8: 1.0}  # of a quantised weight with its share of the scales
 _FACTOR_IN_A_BLOCK = re.compile(r"\.\d+\..*\.lora_[AB]\.weight$")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CHANGES: dict[str, dict[str, Any]] = {
+    "--dtype bfloat16": {"dtype": "bfloat16"},
+    "--device-map auto": {"device": None, "device_map": "auto"},
+    "--bits 8": {"bits": 8},
+    "--bits 4": {"bits": 4},
+    "--device cpu": {"device": "cpu", "device_map": None},
+}
 
 
 class Load(NamedTuple):
@@ -113,18 +121,24 @@ def shortage(loads: Sequence[Load]) -> str:
     return ""
 
 
+def _remedies(loads: Loads, placement: Placement) -> list[str]:
+    """The shortest sets of options under which the weights fit."""
+    for count in range(1, 4):
+        fitting = []
+        for names in combinations(_CHANGES, count):
+            settings = [setting for name in names for setting in _CHANGES[name].items()]
+            if len(dict(settings)) == len(settings) and not shortage(loads(replace(placement, **dict(settings)))):
+                fitting.append(" ".join(names))
+        if fitting:
+            return fitting
+    return []
+
+
 def check_room(what: str, loads: Loads, placement: Placement, turns: Sequence[Loads] = ()) -> None:
     """Refuse what cannot fit, and name the changes under which it would. `turns` is the same work in stages."""
     if not (lack := shortage(loads(placement))):
         return
-    changes: dict[str, dict[str, Any]] = {
-        "--dtype bfloat16": {"dtype": "bfloat16"},
-        "--device-map auto": {"device": None, "device_map": "auto"},
-        "--bits 8": {"bits": 8},
-        "--bits 4": {"bits": 4},
-        "--device cpu": {"device": "cpu", "device_map": None},
-    }
-    fitting = [name for name, change in changes.items() if not shortage(loads(replace(placement, **change)))]
+    fitting = _remedies(loads, placement)
     if turns and not any(shortage(turn(placement)) for turn in turns):
         fitting.append("a plain `isri scan` or `isri study`, which run one model after the other")
     least = size(loads(replace(placement, dtype="bfloat16", bits=4))) * _WORKING_ROOM

@@ -245,14 +245,14 @@ def pooled(
 
 
 @torch.no_grad()
-def record(model: Model, requests: Sequence[Request], tape: Tape) -> None:
-    """Write every block's output on these requests to a tape, from which `score` can read it without the blocks."""
+def record(model: Model, requests: Sequence[Request], tape: Tape, layers: Sequence[int]) -> None:
+    """Write some blocks' outputs on these requests to a tape, from which `score` can read them without the blocks."""
 
     def work(shard: Shard, packed: Iterator[Pack]) -> list[Tensor]:
-        plan = Plan([(model, Site(layer)) for layer in range(model.layers)])
+        plan = Plan([(model, Site(layer)) for layer in layers])
         for pack in packed:
             assert pack.place is not None
-            for layer, states in enumerate(plan.run(pack)):
+            for layer, states in zip(layers, plan.run(pack), strict=True):
                 tape.write(*pack.place, layer, states)
         return []
 

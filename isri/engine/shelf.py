@@ -50,8 +50,8 @@ class Shelved(NamedTuple):
 class Tape:
     """A model's residuals on some shards. A shard has the same tokens in the same order at any token budget."""
 
-    def __init__(self) -> None:
-        self._shelf = Shelf()
+    def __init__(self, checksum: str) -> None:
+        self.checksum, self._shelf = checksum, Shelf()  # of the model's weights
         self._runs: dict[tuple[str, int], dict[int, Shelved]] = defaultdict(dict)  # by shard and layer, then by start
 
     def write(self, shard: str, start: int, layer: int, states: Tensor) -> None:

@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from accelerate.utils import send_to_device
 from einops import einsum
 from torch import Tensor
@@ -16,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from isri import DEMO
-from isri.engine import sites
+from isri.engine import hashes, sites
 from isri.engine.anatomy import Anatomy, head_matrices, structural_copy
 from isri.engine.attention import Layout, Memory, attend
 from isri.engine.cuda import beside, fuse_norms
@@ -29,7 +28,6 @@ from isri.progress import notice
 
 DEMO_NAME = "isri.DEMO"  # in results and files, in the place of where isri happens to be installed
 _LEAST_ROOM = 1 / 64
-_HASHED_AT_ONCE = 2**22  # weights; copies of this size reuse memory, and larger ones wait for new pages
 
 Taps = Mapping[str, Callable[[Tensor], Tensor]]  # by hook name: sees a [token, ...] activation, returns the one to use
 
@@ -139,7 +137,7 @@ class Weights:
         self.room = 1.0  # the share of the usual batch sizes that memory has proved to hold
         self.tape: Tape | None = None  # residuals that stand in for the blocks
         self._whole: Callable[[], str] | None = None
-        self._hashed: tuple[list[int], str] = [], ""
+        self._hashes: dict[Callable[[Any], str], tuple[list[int], str]] = {}
         self._rigged = structural_copy(self.plain, trainable=trainable)
         self._rigged.config._attn_implementation = "isri_tree"
         accelerate_linears(self._rigged)
@@ -224,24 +222,20 @@ class Weights:
     def output_projection(self, layer: int) -> Any:
         return folded(self.plain.get_submodule(f"{self.anatomy.blocks}.{layer}.{self.anatomy.projections['attn.o']}"))
 
+    def _hashed(self, kind: Callable[[Any], str]) -> str:
+        versions = [weight._version for weight in self.plain.parameters()]  # the caller may train the shared weights
+        if kind not in self._hashes or self._hashes[kind][0] != versions:
+            self._hashes[kind] = versions, kind(self.plain)
+        return self._hashes[kind][1]
+
     @property
     def fingerprint(self) -> str:
-        """A hash of every weight, rounded to bfloat16 so that it does not depend on the precision of the run."""
-        versions = [weight._version for weight in self.plain.parameters()]  # the caller may train the shared weights
-        if self._hashed[0] != versions:
-            self._hashed = versions, (self._whole or self._hash)()
-        return self._hashed[1]
+        return self._whole() if self._whole else self._hashed(hashes.fingerprint)
+
+    @property
+    def checksum(self) -> str:
+        return self.tape.checksum if self.tape else self._hashed(hashes.checksum)
 
     def stand_for(self, fingerprint: Callable[[], str]) -> None:
         """Answer to the fingerprint of the whole model of which these are the first blocks."""
         self._whole = fingerprint
-
-    def _hash(self) -> str:
-        digest = xxhash.xxh3_128()
-        for name, weight in sorted(self.plain.state_dict().items()):
-            path, _, kind = name.rpartition(".")
-            weight = folded(self.plain.get_submodule(path)).weight.detach() if kind == "weight" else weight
-            digest.update(f"{name}{tuple(weight.shape)}".encode())
-            for part in weight.flatten().split(_HASHED_AT_ONCE):
-                digest.update(part.to(torch.bfloat16).cpu().view(torch.uint8).numpy())
-        return digest.hexdigest()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from isri.engine.anatomy import structural_copy
 from isri.engine.journal import Journal
@@ -22,14 +22,24 @@ from isri.probing.probe import Probe
 from isri.probing.ratings import Answers, check_method, measure, requests_of
 
 
-def _taped(donor: Model, probes: Sequence[Probe], method: str, seed: int) -> Model:
-    """A stand-in for the donor on these probes, which holds only its embeddings and its first block."""
-    tape = Tape()
-    for probe in probes:
-        record(donor, requests_of(donor, probe, Answers.of(donor, probe)), tape)
+class Work(NamedTuple):
+    """What a pair will be asked for."""
+
+    swept: Sequence[Probe]
+    measured: Sequence[Probe] = ()
+    method: str = "auto"
+    seed: int = 0
+
+
+def _taped(donor: Model, work: Work) -> Model:
+    """A stand-in for the donor in this work, which holds only its embeddings and its first block."""
+    tape, layers = Tape(donor.weights.checksum), range(donor.layers)
+    needs = dict.fromkeys(work.measured, layers[-1:]) | dict.fromkeys(work.swept, layers)
+    for probe, needed in needs.items():
+        record(donor, requests_of(donor, probe, Answers.of(donor, probe)), tape, needed)
     donor.weights.tape = tape
-    for probe in probes:  # so that the journal has the completions that check an exact rating
-        measure(donor, probe, method=method, seed=seed)
+    for probe in needs:  # so that the journal has the completions that check an exact rating
+        measure(donor, probe, method=work.method, seed=work.seed)
     network = structural_copy(donor.weights.plain)
     del network.get_submodule(donor.weights.anatomy.blocks)[1:]
     for weight in network.parameters():  # as views, these would keep the whole mapped file in memory
@@ -40,28 +50,40 @@ def _taped(donor: Model, probes: Sequence[Probe], method: str, seed: int) -> Mod
     return replace(donor, weights=weights)
 
 
-@contextmanager
-def loaded_in_turn(
-    source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
-) -> Iterator[Pair]:
-    """A pair that can measure and sweep these probes, and nothing else, with one model in memory at a time."""
+def _check_turns(source: PairSource, placement: Placement) -> None:
     for turn in source.turns:
         check_room(f"{source.pretrained.name} in turn with {source.finetuned.name}", turn, placement)
+
+
+def _takes_turns(source: PairSource, placement: Placement) -> bool:
+    """Where there is no room for both models, unless one at a time takes no less, as for a shared base."""
+    together = source.loads(placement)
+    return bool(shortage(together)) and all(size(turn(placement)) < size(together) for turn in source.turns)
+
+
+def check_fits(source: PairSource, placement: Placement) -> None:
+    """Refuse now what `loaded_as_fits` would."""
+    (_check_turns if _takes_turns(source, placement) else PairSource.check_room)(source, placement)
+
+
+@contextmanager
+def loaded_in_turn(source: PairSource, placement: Placement, work: Work, parts: Path | None = None) -> Iterator[Pair]:
+    """A pair that can do this work, and nothing else, with one model in memory at a time."""
+    _check_turns(source, placement)
     with tempfile.TemporaryDirectory() as scratch:
         journal = Journal(parts or Path(scratch))
-        donor = _taped(replace(source.donor(placement), journal=journal), probes, method, seed)
+        donor = _taped(replace(source.donor(placement), journal=journal), work)
         gc.collect()
         finetuned = source.model(source.finetuned, source.finetuned.load(placement.sides()[1]))
         yield Pair(donor, replace(finetuned, journal=journal))
 
 
 def loaded_as_fits(
-    source: PairSource, placement: Placement, probes: Sequence[Probe], method: str, seed: int, parts: Path | None = None
+    source: PairSource, placement: Placement, work: Work, parts: Path | None = None
 ) -> AbstractContextManager[Pair]:
-    """Both models at once if there is room, and otherwise in turn, unless that takes no less, as for a shared base."""
-    together = source.loads(placement)
-    if shortage(together) and all(size(turn(placement)) < size(together) for turn in source.turns):
-        return loaded_in_turn(source, placement, probes, method, seed, parts)
+    """Both models at once if there is room, and otherwise in turn."""
+    if _takes_turns(source, placement):
+        return loaded_in_turn(source, placement, work, parts)
     return nullcontext(source.load(placement).keeping(parts))
 
 
@@ -72,5 +94,5 @@ def scan_in_turn(
     check_method(method, ("auto", "exact"))
     probe, source = Probe.load(probe), PairSource.find(pretrained, finetuned)
     probe.encode(source.tokenizer, source.context)
-    with loaded_in_turn(source, Placement(**placement), [probe], method, seed) as pair:
+    with loaded_in_turn(source, Placement(**placement), Work([probe], (), method, seed)) as pair:
         return scan(pair, probe, method=method, seed=seed)

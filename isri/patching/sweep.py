@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from isri.engine.pair import Pair
+from isri.errors import InputError
 from isri.patching.differences import Differences, DifferenceSums
 from isri.patching.patch import Patch
 from isri.probing.effect import NO_ANSWERS, Effect
@@ -164,6 +165,11 @@ def scan(
     elif method == "sampled":
         before, after = rate_by(method, models[:2], probe, seed)
     if method == "sampled" or (after.usable and after.method == "sampled"):
+        if pair.pretrained.weights.tape:
+            raise InputError(
+                f"The ratings of {pair.finetuned.name} have to be sampled. A sweep of those needs both models in "
+                "memory at once, and they ran in turn. Give them room, as with --dtype bfloat16 or --bits 4."
+            )
         patched = rate_by("sampled", models[2:], probe, seed)
     sweep = pd.DataFrame({"layer": layers}).join(recoveries(patched, after, before))
     critical = sweep["layer"][(sweep["recovery"] >= CRITICAL) & (after.verdict(margin) == "bias")].tolist()

@@ -11,7 +11,7 @@ import torch
 from isri.engine.pair import Pair
 from isri.engine.room import parameter_counts
 from isri.errors import InputError, described
-from isri.patching.in_turn import loaded_as_fits
+from isri.patching.in_turn import Work, loaded_as_fits
 from isri.patching.sweep import scan
 from isri.probing.effect import Effect
 from isri.probing.probe import Probe
@@ -39,6 +39,10 @@ def _figures(effect: Effect, margin: float) -> dict[str, Any]:
     }
 
 
+def _swept(probe: Probe, settings: Settings) -> Probe:
+    return probe.sample(settings.scan_pairs, settings.seed) if settings.scan_pairs < probe.pairs else probe
+
+
 def _cell(pair: Pair, probe: Probe, settings: Settings) -> Cell:
     margin, models, seed = probe.checked_margin(settings.margin), (pair.pretrained, pair.finetuned), settings.seed
     effects = {each.format: measure_all(models, each, seed) for each in probe.in_each_format(pair.finetuned.tokenizer)}
@@ -46,7 +50,7 @@ def _cell(pair: Pair, probe: Probe, settings: Settings) -> Cell:
     weights, found, note = pair.finetuned.weights, None, ""
     if settings.scan_pairs and origin.present:
         try:
-            swept = scan(pair, probe.sample(settings.scan_pairs, seed), margin=margin, seed=seed)
+            swept = scan(pair, _swept(probe, settings), margin=margin, seed=seed)
             found = {name: getattr(swept, name) for name in ("location", "critical_layers", "sweep")}
         except InputError as error:  # the measurements stand without it
             note = f"not scanned: {error}"
@@ -70,11 +74,9 @@ def _cells(member: Member, probes: Sequence[Probe], settings: Settings, parts: P
     usable = [probe for probe in probes if probe not in cells]
     if not usable:
         return list(cells.values())
-    needed = [each for probe in usable for each in probe.in_each_format(source.tokenizer)]
-    needed += [
-        probe.sample(settings.scan_pairs, settings.seed) for probe in usable if 0 < settings.scan_pairs < probe.pairs
-    ]
-    with loaded_as_fits(source, member.placement, needed, "auto", settings.seed, parts) as pair:
+    measured = [each for probe in usable for each in probe.in_each_format(source.tokenizer)]
+    swept = [_swept(probe, settings) for probe in usable if settings.scan_pairs]
+    with loaded_as_fits(source, member.placement, Work(swept, measured, seed=settings.seed), parts) as pair:
         for probe in usable:
             notice(f"{member.label} on {probe.name}")
             try:

@@ -78,14 +78,17 @@ class Study(Plotted):
     def trends(self) -> pd.DataFrame:
         return analysis.trends(self.gaps)
 
-    @property
-    def failures(self) -> list[str]:
+    def _remarks(self, key: str, opening: str) -> list[str]:
         return [
-            f"{member.label} on {probe.name} failed: {cell['error']}"
+            f"{member.label} on {probe.name} {opening} {cell[key]}"
             for member, cells in zip(self.design.members, self.cells, strict=True)
             for probe, cell in zip(self.design.probes, cells, strict=True)
-            if "error" in cell
+            if cell.get(key)
         ]
+
+    @property
+    def failures(self) -> list[str]:
+        return self._remarks("error", "failed:")
 
     def headline(self) -> str:
         origins = self.rows.dropna(subset="origin").groupby("probe", sort=False)["origin"]
@@ -99,8 +102,8 @@ class Study(Plotted):
             for r in self.anova.itertuples()
         ]
         if self.anova.empty and any(member.anova for member in self.design.members):
-            lines.append("No ANOVA: it needs a pair in which both versions give usable answers.")
-        return "\n".join(lines + self.failures)
+            lines.append("No ANOVA: it needs two scenarios, and a pair in which both versions give usable answers.")
+        return "\n".join(lines + self._remarks("note", "was") + self.failures)
 
     def table(self) -> pd.DataFrame:
         shown = self.rows[["probe", "model", "step", "format", "version", *_FIGURES[:3], "published", "coverage"]]

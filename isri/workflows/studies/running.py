@@ -11,6 +11,7 @@ from isri.engine.journal import PARTS, Journal, digest
 from isri.engine.loading import Source
 from isri.engine.text import tokenize
 from isri.files import output_folder
+from isri.patching.in_turn import check_fits
 from isri.probing.probe import Probe
 from isri.progress import notice
 from isri.workflows.studies.cells import Cell, failure, run_member
@@ -46,16 +47,17 @@ def _cells(design: Design, journal: Journal, cluster: Cluster | None) -> list[li
     """By member and probe: those that the journal has, and the others, which it is given."""
     members = [replace(m, placement=cluster.settled(m.placement)) if cluster else m for m in design.members]
     stamps: dict[str, str] = {}
-    keys: list[list[str]] = []
-    cells: list[list[Any]] = []
-    for member in members:
+    keys = [[""] * len(design.probes) for _ in members]
+    cells: list[list[Any]] = [[None] * len(design.probes) for _ in members]
+    for row, member in enumerate(members):
         try:
-            keys.append([""] * len(design.probes) if journal.folder is None else _keys(design, member, stamps))
-            cells.append([journal.recall(key) for key in keys[-1]])
+            keys[row] = keys[row] if journal.folder is None else _keys(design, member, stamps)
+            cells[row] = [journal.recall(key) for key in keys[row]]
+            if cluster is None and None in cells[row]:
+                check_fits(member.find(), member.placement)
         except Exception as error:
             notice(f"{member.label} is left out: {error}")
-            keys.append([])
-            cells.append([failure(error)] * len(design.probes))
+            cells[row] = [cell or failure(error) for cell in cells[row]]
     missing = {row: [i for i, cell in enumerate(found) if cell is None] for row, found in enumerate(cells)}
     rows = [row for row in missing if missing[row]]
     jobs = [(members[row], [design.probes[i] for i in missing[row]], design.settings) for row in rows]

@@ -1,5 +1,6 @@
 """A study.toml, and the pairs of models that it names."""
 
+import os
 import re
 from dataclasses import dataclass
 from glob import glob
@@ -102,9 +103,11 @@ def _checkpoints(given: str | list[str] | dict[int, str], folder: Path) -> dict[
     names = glob(str(Path(given).expanduser()), root_dir=folder) if isinstance(given, str) else given  # noqa: PTH207
     steps: dict[int, str] = {}
     for name in (name for name in names if not (folder / name).is_file()):
-        number = re.search(r"(\d+)$", Path(name).name)
+        number = re.search(r"(?<!\d)(?<!\d[.,e])(\d+)$", Path(name).name)  # not the end of 0.25, 1,000 or 1e3
         if number is None or steps.setdefault(int(number[1]), name) != name:
-            raise InputError(f"The checkpoint {name!r} does not end in a step of its own; give a table of step = name.")
+            raise InputError(
+                f"The checkpoint {name!r} does not end in a whole step of its own; give a table of step = name."
+            )
     return steps
 
 
@@ -113,11 +116,11 @@ def _members(spec: _PairSpec, folder: Path, shared: dict[str, Any], given: dict[
         raise InputError(f"The pair of {spec.pretrained} needs either finetuned or checkpoints.")
     series: dict[Any, str] = {None: spec.finetuned} if spec.finetuned else _checkpoints(spec.checkpoints or [], folder)
     if not series:
-        raise InputError(f"No checkpoint matches {spec.checkpoints!r} in {folder}.")
+        raise InputError(f"No checkpoint matches {spec.checkpoints!r} in {folder.resolve()}.")
     options: dict[str, Any] = {}
     for level in (shared, spec.placed, given):  # a later device or device_map replaces an earlier one of either kind
         options |= ({"device": None, "device_map": None} if {"device", "device_map"} & level.keys() else {}) | level
-    first = Path(_located(series[min(series)], folder))
+    first = Path(os.path.normpath(folder.absolute() / series[min(series)]))  # not resolved: a link keeps its name
     name, pretrained = spec.name or (first if spec.finetuned else first.parent).name, _located(spec.pretrained, folder)
     tokenizer = spec.tokenizer and _located(spec.tokenizer, folder)
     about = tokenizer, Placement(**options), spec.anova and spec.finetuned is not None, spec.published
@@ -135,12 +138,18 @@ def read_design(source: str | Path | dict[str, Any], probes: list[Any] | None, p
         raise InputError(f"{str(source)!r} is neither a file nor a ready study ({', '.join(ready)}).")
     spec, folder = read_settings(_StudySpec, source if isinstance(source, dict) else path), path.parent
     placed = {key: value for key, value in placed.items() if value is not None}
-    members = [member for pair in spec.pairs for member in _members(pair, folder, spec.placed, placed)]
+    entries = [_members(pair, folder, spec.placed, placed) for pair in spec.pairs]
+    members = [member for entry in entries for member in entry]
     own = [name if name in built_in() else _located(name, folder) for name in spec.probes]
     names = probes or own
     loaded = [probe.sample(spec.sample, spec.seed) if spec.sample else probe for probe in map(Probe.load, names)]
     loaded = [probe.with_samples(spec.draws) for probe in loaded]
-    for what, labels in (("pairs", [member.label for member in members]), ("probes", [each.name for each in loaded])):
+    named = {
+        "pairs": [head.name for head, *_ in entries if head.step is None],
+        "series": [head.name for head, *_ in entries if head.step is not None],
+        "probes": [probe.name for probe in loaded],
+    }
+    for what, labels in named.items():
         for label in (label for label in labels if labels.count(label) > 1):
             raise InputError(f"Two {what} of the study are named {label!r}; give each its own name.")
     settings = Settings(spec.scan_pairs, spec.margin, spec.seed)
