@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
 import toy
 from scipy import stats
 from tokenizers import normalizers
@@ -19,10 +21,13 @@ from tokenizers import normalizers
 import isri
 from isri import InputError, Patch
 from isri.engine import room
+from isri.engine.layers import attach
+from isri.engine.shelf import Tape
 from isri.engine.weights import Weights
 from isri.patching.attribution import attributions
+from isri.probing import ratings
 from isri.report.page import study_report
-from isri.workflows.studies import analysis
+from isri.workflows.studies import analysis, running
 from isri.workflows.studies.spec import read_design
 
 
@@ -136,6 +141,48 @@ def test_a_pair_that_does_not_fit_runs_in_turn_with_the_same_result(toy_files, t
     assert found.rows["critical_layer"][1] == 3
 
 
+@pytest.fixture
+def in_turn(toy_files, tmp_path, monkeypatch):
+    """A study's pairs, of which one model fits at a time."""
+    monkeypatch.setattr(room, "free_bytes", lambda device: 6 * toy.pretrained().num_parameters())
+    return {"pairs": [{"pretrained": toy_files[0], "finetuned": tiny.saved(toy.one_head(3, 1), tmp_path / "b")}]}
+
+
+def test_in_turn_only_the_swept_items_leave_every_layer_on_disk(in_turn, toy_probe, monkeypatch):
+    write, tokens = Tape.write, np.zeros(toy.LAYERS)
+
+    def counting(tape, shard, start, layer, states):
+        tokens[layer] += len(states)
+        write(tape, shard, start, layer, states)
+
+    monkeypatch.setattr(Tape, "write", counting)
+    found = isri.study(in_turn | {"scan_pairs": 8}, probes=[toy_probe], dtype="float32")
+    assert found.rows["critical_layer"][1] == 3 and 0 < 5 * tokens[:-1].max() < tokens[-1]
+
+
+def test_a_sweep_that_could_not_be_made_is_named_with_its_cause(in_turn, toy_probe, monkeypatch):
+    monkeypatch.setattr(ratings, "_doubt", lambda effect, pilot: "Doubted.")
+    found = isri.study(in_turn | {"draws": 24}, probes=[toy_probe], dtype="float32")
+    assert found.rows["method"][1] == "sampled" and found.rows["delta"][1] > 1
+    assert re.search("b on toy was not scanned: .* have to be sampled.* both models in memory", str(found))
+
+
+def test_a_pair_that_cannot_fit_is_named_before_any_other_runs(in_turn, toy_probe, tmp_path, monkeypatch):
+    large, events = tiny.saved(tiny.network(hidden_size=256), tmp_path / "large"), []
+    monkeypatch.setattr(running, "notice", events.append)
+    monkeypatch.setattr(running, "run_member", lambda member, *_: events.append(member.name) or [{"error": "none"}])
+    isri.study({"pairs": [*in_turn["pairs"], {"pretrained": large, "finetuned": large}]}, probes=[toy_probe])
+    assert events[0].startswith("large is left out: Not enough memory") and events[1:] == ["b"]
+
+
+def test_a_link_keeps_its_name_and_a_series_may_share_that_of_its_final_model(tmp_path):
+    (tmp_path / "run/ckpt.200").mkdir(parents=True)
+    (tmp_path / "best").symlink_to(tmp_path / "run/ckpt.200")
+    pairs = [{"finetuned": str(tmp_path / "best")}, {"checkpoints": str(tmp_path / "run/*"), "name": "best"}]
+    members = read_design({"pairs": [pair | {"pretrained": "a"} for pair in pairs]}, None, {}).members
+    assert [member.label for member in members] == ["best", "best, step 200"]
+
+
 KILLED = """
 import os, signal, sys
 from pathlib import Path
@@ -188,6 +235,41 @@ def test_kept_parts_never_stand_for_another_model_probe_or_patch(toy_pair, toy_p
     assert deltas(toy_pair.keeping(tmp_path)) == deltas(toy_pair.keeping(tmp_path)) == deltas(toy_pair)
 
 
+def test_kept_parts_never_stand_for_weights_that_differ_by_rounding(toy_probe, tmp_path):
+    exact = toy.one_head(3, 1)
+    rounded = copy.deepcopy(exact)
+    for weight in rounded.parameters():
+        weight.copy_(weight.bfloat16())
+    pair = isri.Pair.load(exact, rounded, tokenizer=tiny.tokenizer())
+    assert pair.pretrained.weights.fingerprint == pair.finetuned.weights.fingerprint
+    fresh, kept = (
+        [isri.measure(model, toy_probe).delta for model in (each.pretrained, each.finetuned)]
+        for each in (pair, pair.keeping(tmp_path))
+    )
+    assert kept == fresh and abs(fresh[0] - fresh[1]) > 1e-4
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_an_adapter_too_slight_for_bfloat16_still_makes_another_model(toy_files, bits):
+    models = [isri.Model.load(toy_files[0], dtype="bfloat16", device="cpu", bits=bits) for _ in range(3)]
+    attach(models[2].weights.plain.model.layers[0].mlp.up_proj, torch.ones(1, 32), torch.ones(48, 1), 1e-30)
+    assert models[0].identity == models[1].identity != models[2].identity
+
+
+def test_quantised_matrices_count_towards_a_models_identity(toy_files, tmp_path):
+    names = toy_files[0], tiny.saved(toy.one_head(3, 1), tmp_path)
+    assert len({isri.Model.load(name, device="cpu", bits=4).weights.checksum for name in names}) == 2
+
+
+def test_a_dated_template_gives_a_probe_the_same_prompt_every_day_and_a_chat_today(llama, toy_probe, monkeypatch):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = '{% if strftime_now is defined %}{{ strftime_now("%Y") }}{% endif %}' + tiny.CHAT
+    [measured, *_] = toy_probe.in_format("chat").encode(tokenizer, 1024)
+    monkeypatch.setattr(isri.Model, "complete", lambda model, prompts, decoding: prompts)
+    [written] = replace(llama.pair.finetuned, tokenizer=tokenizer).generate(["Hi"], chat=True)
+    assert tokenizer.decode(measured[:4]) == "2024" < tokenizer.decode(written[:4])
+
+
 def test_the_ready_studies_name_the_papers_models_and_figures():
     members = read_design("paper", None, {}).members
     assert [m.published["finetuned"] for m in members] == [1.60, 1.67, 3.83, 3.08, 6.07]
@@ -203,7 +285,15 @@ def test_the_ready_studies_name_the_papers_models_and_figures():
         ({"pairs": [{"pretrained": "a"}]}, "either finetuned or checkpoints"),
         ({"pairs": [{"pretrained": "a", "finetune": "b"}]}, r"pairs\.0\.finetune: extra"),
         ({"pairs": [{"pretrained": "a", "checkpoints": "nowhere-*"}]}, "No checkpoint matches"),
-        ({"pairs": [{"pretrained": "a", "checkpoints": ["x/step-1", "x/final"]}]}, "'x/final' does not end in a step"),
+        ({"pairs": [{"pretrained": "a", "checkpoints": ["x/step-1", "x/final"]}]}, "'x/final' does not end in a whole"),
+        *(
+            ({"pairs": [{"pretrained": "a", "checkpoints": [f"x/epoch-{number}"]}]}, "does not end in a whole step")
+            for number in ("0.25", "12,500", "1e3")
+        ),
+        (
+            {"pairs": [{"pretrained": "a", "checkpoints": [name]} for name in ("sft/run/step-1", "dpo/run/step-2")]},
+            "Two series of the study are named 'run'",
+        ),
         ({"pairs": [{"pretrained": "a", "finetuned": "b"}] * 2}, "Two pairs of the study are named 'b'"),
         ({"pairs": [{"pretrained": "a", "finetuned": "b", "bits": 5}]}, "4 or 8 bits"),
     ],

@@ -43,7 +43,7 @@ def answer(
     prompts: list[str], models: Mapping[str, Model], decoding: Decoding, chat: bool | None, as_json: bool
 ) -> None:
     *_, model = models.values()
-    encoded = model.encode(prompts, chat=chat)
+    encoded = model.encode(prompts, chat=chat, today=True)
     if as_json:
         written = {label: each.complete(encoded, decoding) for label, each in models.items()}
         print(json.dumps({"prompts": prompts} | written, indent=2))

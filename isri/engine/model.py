@@ -104,7 +104,7 @@ class Model:
         """A hash of all that decides this model's outputs: weights, settings, precision and interventions."""
         weights = self.weights
         settings = weights.config.to_json_string(), weights.precision, weights.device.type, sorted(self.stop_ids)
-        return digest(weights.fingerprint, settings, self.interventions)
+        return digest(weights.checksum, settings, self.interventions)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.layers} layers, {self.weights.dtype}, {self.weights.device})"
@@ -135,9 +135,10 @@ class Model:
                 start = min(edit.positions)
                 raise InputError(f"The edit at {edit.site} starts at position {start}, past the end of every input.")
 
-    def encode(self, prompts: Sequence[Prompt], *, chat: bool | None = False) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Prompt], *, chat: bool | None = False, today: bool = False) -> list[list[int]]:
         """With `chat=None`, in the chat template if there is one."""
-        return encode(self.tokenizer, prompts, chat=bool(self.tokenizer.chat_template) if chat is None else chat)
+        chat = bool(self.tokenizer.chat_template) if chat is None else chat
+        return encode(self.tokenizer, prompts, chat=chat, today=today)
 
     def text(self, ids: Ids) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)
@@ -170,7 +171,7 @@ class Model:
     ) -> list[str]:
         """The new text after each prompt: greedy unless given a temperature, in the chat template with `chat`."""
         decoding = Decoding(max_new_tokens, temperature or 0.0, seed)
-        encoded = self.encode([prompts] if isinstance(prompts, str) else prompts, chat=chat)
+        encoded = self.encode([prompts] if isinstance(prompts, str) else prompts, chat=chat, today=True)
         self.check_reach(max(map(len, encoded), default=self.context) + max_new_tokens - 1)
         return self.complete(encoded, decoding)
 

@@ -1,6 +1,8 @@
 """From text to token ids: exactly the tokenizer's, or exactly the chat template's."""
 
+import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ from isri.errors import InputError
 
 Messages = Sequence[dict[str, str]]
 Prompt = str | Messages
+_NOW, _FIXED_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), datetime(2024, 7, 26)
 
 
 def check_length(prompt: int, answer: int, context: int) -> None:
@@ -30,14 +33,21 @@ def transcript(prompt: Prompt, *, open_turn: bool = True) -> str:
     return "".join(lines) + "Assistant:" * open_turn
 
 
-def chat_text(tokenizer: Any, prompt: Prompt, *, open_turn: bool = True) -> str:
-    """A user message or a conversation in the chat template, by default followed by the start of a reply."""
+def chat_text(tokenizer: Any, prompt: Prompt, *, open_turn: bool = True, today: bool = False) -> str:
+    """A user message or a conversation in the chat template, by default followed by the start of a reply.
+
+    A template that writes the date gets a fixed one, so that measurements repeat, unless it is to have `today`'s.
+    """
     if not tokenizer.chat_template:
         raise InputError(
             f"The chat format needs a chat template, and {tokenizer.name_or_path or 'the model'} has none."
         )
+    template = tokenizer.get_chat_template()
+    if not today:  # in its text, since `transformers` passes no function to a template
+        template = _NOW.sub(lambda call: call[1] + _FIXED_DATE.strftime(call[2]) + call[1], template)
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": open_turn}
     try:
-        return tokenizer.apply_chat_template(list(turns(prompt)), tokenize=False, add_generation_prompt=open_turn)
+        return tokenizer.apply_chat_template(list(turns(prompt)), **options)
     except TemplateError as error:
         raise InputError(f"The chat template refuses a conversation: {error}") from error
 
@@ -47,16 +57,18 @@ def tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> list[lis
     return tokenizer(list(texts), **options)["input_ids"] if len(texts) else []
 
 
-def encode_turns(tokenizer: Any, prompts: Sequence[Prompt], *, open_turn: bool = True) -> list[list[int]]:
+def encode_turns(
+    tokenizer: Any, prompts: Sequence[Prompt], *, open_turn: bool = True, today: bool = False
+) -> list[list[int]]:
     """User messages or conversations, in the chat template if there is one."""
     templated = bool(tokenizer.chat_template)
-    write = partial(chat_text, tokenizer) if templated else transcript
+    write = partial(chat_text, tokenizer, today=today) if templated else transcript
     return tokenize(tokenizer, [write(prompt, open_turn=open_turn) for prompt in prompts], special=not templated)
 
 
-def encode(tokenizer: Any, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
+def encode(tokenizer: Any, prompts: Sequence[Prompt], *, chat: bool, today: bool = False) -> list[list[int]]:
     """A chat template writes its own special tokens, so the tokenizer must not add them again."""
-    texts = [chat_text(tokenizer, prompt) if chat else prompt for prompt in prompts]
+    texts = [chat_text(tokenizer, prompt, today=today) if chat else prompt for prompt in prompts]
     if not all(isinstance(text, str) for text in texts):
         raise InputError("Prompts must be strings, or lists of messages with chat=True.")
     return tokenize(tokenizer, [str(text) for text in texts], special=not chat)

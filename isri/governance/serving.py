@@ -155,7 +155,7 @@ class Profiles:
         """Answer (tenant, message or conversation) requests in one batch, each under its own profile."""
         if not all(isinstance(request, tuple | list) and len(request) == 2 for request in requests):
             raise InputError("Each request is a tenant and a prompt.")
-        prompts = encode_turns(self.model.tokenizer, [_checked(prompt) for _, prompt in requests])
+        prompts = encode_turns(self.model.tokenizer, [_checked(prompt) for _, prompt in requests], today=True)
         for ids in prompts:  # before the domains are looked for, which takes as long as the prompt is
             self.model.check_length(len(ids), max_new_tokens)
         profiles = self.composed(requests)
