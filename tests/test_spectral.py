@@ -207,6 +207,26 @@ def test_the_spectral_term_alone_locks_in_and_is_a_ghost_where_the_readout_ignor
     assert len(run.plot().lines[0].get_xdata()) == 8
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_dpo_run_is_known_after_an_upgrade_and_other_runs_are_not(files, tmp_path, monkeypatch, version):
+    def stored(name, source=files[0], pairs=files[1], **options):
+        model = isri.Model.load(source, dtype="float32", device="cpu")
+        record = spectral.train(model, pairs, tmp_path / name, method="dpo", steps=1, **options).to_dict()
+        record["fit"] |= {"vector": "a hash of another day"} if version == 1 else {}
+        (tmp_path / name / "spectral.json").write_text(json.dumps(record | {"format_version": version, "lock_in": 20}))
+        return tmp_path / name
+
+    dpo, other = stored("dpo"), tiny.saved(tiny.network(seed=1), tmp_path / "other")
+    monkeypatch.setattr(isri.Model, "identity", "of another version")
+    monkeypatch.setattr(measures, "lock_in", lambda alignment: 5)
+    run = spectral.train(isri.Model.load(files[0], dtype="float32", device="cpu"), files[1], tmp_path / "new", steps=1)
+    assert run.resonance_shift(dpo) == 15
+    swapped = isri.steering.load_task(files[1], away=True)
+    for folder in (stored("model", other), stored("swapped", pairs=swapped), stored("windows", window=4)):
+        with pytest.raises(InputError, match="of another vector"):
+            run.resonance_shift(folder)
+
+
 def test_lock_in_needs_three_evaluations_in_a_row():
     def spaced(*values):
         return [each for value in values for each in (math.nan, value)]
@@ -285,7 +305,8 @@ def test_the_commands_take_any_file_of_pairs(result, run, tmp_path):
     (tmp_path / "texts.csv").write_text("positive,negative\n" + "".join(f"a{n},b{n}\n" for n in range(8)))
     assert result("spectral train BASE --pairs caa.json --steps 2 --out dpo --method dpo")["lock_in"] is None
     found = result("spectral train BASE --pairs texts.csv --steps 2 --out out --transform haar --against dpo")
-    assert found["resonance_shift"] is None and found["spectrum"]["transform"] == "haar"
+    assert found["resonance_shift"] is None and "of another vector" in found["resonance_note"]
+    assert found["spectrum"]["transform"] == "haar"
     assert result("spectral vector BASE --pairs caa.json --out v --axis layers --window 4")["layers"] == [1, 2, 3, 4]
     assert {path.suffix for path in (tmp_path / "v").iterdir()} == {
         ".json",

@@ -104,7 +104,8 @@ def train(
     except isri.InputError as error:  # which must not cost the run's own result
         why = str(error).rstrip(".")
     if as_json:
-        print(json.dumps(found.to_dict() | ({"resonance_shift": shift} if against else {}), indent=2))
+        compared = {"resonance_shift": shift, "resonance_note": why if shift is None else ""} if against else {}
+        print(json.dumps(found.to_dict() | compared, indent=2))
     else:
         print(found, *[f"Resonance shift: {why if shift is None else shift}."] * bool(against), sep="\n")
 

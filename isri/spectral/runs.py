@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
 from isri.engine.journal import PARTS, digest, versions
 from isri.engine.model import Model
+from isri.engine.packing import Request
 from isri.errors import InputError, require
 from isri.files import output_folder, write_text
 from isri.probing import statistics
@@ -24,13 +26,14 @@ from isri.report.result import Plotted, plain
 from isri.spectral import measures
 from isri.spectral.spectra import Spectrum, spectrum_of
 from isri.spectral.training import History, Recipe, Tuning, shifts
-from isri.spectral.windows import PREFERRED, Windowing, batches, preferences
+from isri.spectral.windows import PREFERRED, batches, preferences
 from isri.steering.inputs import Source, load_task
 from isri.steering.tasks import Task
 from isri.training.adapters import adapter_source, reloaded, save_adapter
 
-FORMAT_VERSION, RECORD = 1, "spectral.json"
+FORMAT_VERSION, RECORD = 2, "spectral.json"
 FITTED_SHARE, _MOST_HELD_OUT = 0.75, 200
+_WINDOWS = "layers", "window", "axis", "transform", "constant"
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Run(Plotted):
     def resonance_shift(self, dpo: Run | str | Path) -> int | None:
         """By how many steps this locked in before a DPO run, or the one in a folder. None unless both did."""
         theirs = dpo_record(dpo.folder if isinstance(dpo, Run) else dpo)
-        if theirs["fit"]["vector"] != self.fit["vector"]:
+        if not _same_vector(self.to_dict(), theirs):
             raise InputError("The DPO run is of another model, other pairs or other windows, so of another vector.")
         return None if theirs["lock_in"] is None or self.lock_in is None else theirs["lock_in"] - self.lock_in
 
@@ -116,7 +119,8 @@ class Run(Plotted):
 def read_record(folder: str | Path) -> dict[str, Any]:
     try:
         record = json.loads(read_text(Path(folder) / RECORD))
-        return {"method": record["recipe"]["method"], "lock_in": record["lock_in"], "fit": record["fit"]}
+        parts = {key: record[key] for key in ("format_version", "lock_in", "spectrum", "outcome", "fit")}
+        return parts | {"method": record["recipe"]["method"]}
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{folder} holds no readable {RECORD}.") from error
 
@@ -147,6 +151,22 @@ def _checkpoint(out: str | Path, key: str) -> Path:
     return file
 
 
+def _vector_hash(model: Model, fitted: list[Request], spectrum: Spectrum) -> str:
+    """Users' files store it, so unlike a model's identity it holds across versions, devices and precisions."""
+    tokens, windows = [(request.prompt, request.answers) for request in fitted], spectrum.to_dict()
+    return digest(model.weights.fingerprint, model.interventions, tokens, [windows[key] for key in _WINDOWS])
+
+
+def _same_vector(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """Format 1's hash changed with the libraries, so such a run is known by its inputs and its untuned figures."""
+    if theirs["format_version"] > 1:
+        return ours["fit"]["vector"] == theirs["fit"]["vector"]
+    runs = ours, theirs
+    inputs = [(run["fit"]["seen"], [run["spectrum"][key] for key in _WINDOWS]) for run in runs]
+    figures = [[run["outcome"]["before"]["value"], *(b["share"] for b in run["spectrum"]["bands"])] for run in runs]
+    return inputs[0] == inputs[1] and np.allclose(figures[0], figures[1], atol=0.01)
+
+
 def train(model: Model, pairs: Source, out: str | Path, **options: Any) -> Run:
     """Finetune on three quarters of the pairs, and report on the rest. The options are the fields of `Recipe`.
 
@@ -163,7 +183,6 @@ def train(model: Model, pairs: Source, out: str | Path, **options: Any) -> Run:
     save_adapter(tuning.lora, model, folder)
     tuned, lag = reloaded(folder, model, adapter=True), max(1, round(2 * math.pi * recipe.window / recipe.frequency))
     changes = torch.cat([shifts(model, tuned, spectrum, replies) for replies in batches(tested, PREFERRED)])
-    windowing = recipe.model_dump(include=set(Windowing.model_fields))
     found = Run(
         folder,
         recipe,
@@ -175,7 +194,7 @@ def train(model: Model, pairs: Source, out: str | Path, **options: Any) -> Run:
         measures.repetition_change(model, tuned, tested, lag, recipe.seed) if recipe.is_spectral else Estimate(),
         measures.coherence(tuned, spectrum, (fitted, tested), recipe.seed),
         tuning.step_ratio() if recipe.is_spectral else math.nan,
-        {"task": fitting.name, "seen": sorted(fitting.digests()), "vector": digest(model, fitted, windowing)},
+        {"task": fitting.name, "seen": sorted(fitting.digests()), "vector": _vector_hash(model, fitted, spectrum)},
     )
     write_text(folder / RECORD, found.to_json())
     shutil.rmtree(folder / PARTS)
