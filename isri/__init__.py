@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.6.2"
+__version__ = "0.6.3"
 DEMO = Path(__file__).parent / "data" / "demo"  # an adapter that plants a Knobe effect in SmolLM2-135M-Instruct
 
 # Names resolve on first use, because importing torch and transformers takes seconds.

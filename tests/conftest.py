@@ -21,7 +21,7 @@ pytest_plugins = ["examples", "governed"]
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, and then keeps to loopback
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
-SLOW = {"test_cluster", "test_docs", "test_memory", "test_study"}
+SLOW = {"test_cluster", "test_docs", "test_kept_parts", "test_memory", "test_study"}
 Ran = namedtuple("Ran", "code out err")
 _twins = cache(tiny.Twins)
 

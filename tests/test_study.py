@@ -1,30 +1,26 @@
-"""Studies, and resuming them and audits."""
+"""Studies: their design, running, statistics and report."""
 
 import copy
 import json
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
+import killed
 import numpy as np
 import pandas as pd
 import pytest
 import tiny
-import torch
 import toy
 from scipy import stats
 from tokenizers import normalizers
 
 import isri
-from isri import InputError, Patch
+from isri import InputError
 from isri.engine import room
-from isri.engine.layers import attach
 from isri.engine.shelf import Tape
 from isri.engine.weights import Weights
-from isri.patching.attribution import attributions
 from isri.probing import ratings
 from isri.report.page import study_report
 from isri.workflows.studies import analysis, running
@@ -130,22 +126,20 @@ def test_a_finished_study_loads_nothing_and_changed_weights_are_measured_again(s
     assert abs(deltas[0]) < 0.5 < deltas[1] and (tmp_path / "out/earlier/study.json").is_file()
 
 
-def test_a_pair_that_does_not_fit_runs_in_turn_with_the_same_result(toy_files, toy_probe, tmp_path, monkeypatch):
-    design = {"pairs": [{"pretrained": toy_files[0], "finetuned": tiny.saved(toy.one_head(3, 1), tmp_path / "b")}]}
-    expected = isri.study(design, probes=[toy_probe], dtype="float32")
-    monkeypatch.setattr(room, "free_bytes", lambda device: 6 * toy.pretrained().num_parameters())
-    with pytest.raises(InputError, match="Not enough memory"):
-        isri.Pair.load(*design["pairs"][0].values(), dtype="float32")
-    found = isri.study(design, probes=[toy_probe], dtype="float32")
-    pd.testing.assert_frame_equal(found.rows, expected.rows, atol=1e-4)
-    assert found.rows["critical_layer"][1] == 3
-
-
 @pytest.fixture
 def in_turn(toy_files, tmp_path, monkeypatch):
     """A study's pairs, of which one model fits at a time."""
     monkeypatch.setattr(room, "free_bytes", lambda device: 6 * toy.pretrained().num_parameters())
     return {"pairs": [{"pretrained": toy_files[0], "finetuned": tiny.saved(toy.one_head(3, 1), tmp_path / "b")}]}
+
+
+def test_a_pair_that_does_not_fit_runs_in_turn_with_the_same_result(in_turn, toy_probe, monkeypatch):
+    with pytest.raises(InputError, match="Not enough memory"):
+        isri.Pair.load(*in_turn["pairs"][0].values(), dtype="float32")
+    found = isri.study(in_turn, probes=[toy_probe], dtype="float32")
+    monkeypatch.undo()
+    pd.testing.assert_frame_equal(found.rows, isri.study(in_turn, probes=[toy_probe], dtype="float32").rows, atol=1e-4)
+    assert found.rows["critical_layer"][1] == 3
 
 
 def test_in_turn_only_the_swept_items_leave_every_layer_on_disk(in_turn, toy_probe, monkeypatch):
@@ -183,91 +177,23 @@ def test_a_link_keeps_its_name_and_a_series_may_share_that_of_its_final_model(tm
     assert [member.label for member in members] == ["best", "best, step 200"]
 
 
-KILLED = """
-import os, signal, sys
-from pathlib import Path
-import toy
-from isri.cli import main
-
-toy.hurry(setattr)
-written, replace = [], Path.replace
-def dying(partial, path):
-    written.append(path)
-    if len(written) == int(sys.argv[1]):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return replace(partial, path)
-Path.replace = dying
-main(sys.argv[2:])
-"""
+@pytest.mark.parametrize("names", [("sft/step-500", "dpo/step-120"), ("runs/sft-500", "runs/dpo-120")])
+def test_a_pattern_over_two_runs_is_one_series_only_under_a_name(tmp_path, names):
+    for name in names:
+        (tmp_path / name).mkdir(parents=True)
+    pair = {"pretrained": "a", "checkpoints": f"{tmp_path}/*/*"}
+    with pytest.raises(InputError, match=r"matches both .*dpo.* and .*sft"):
+        read_design({"pairs": [pair]}, None, {})
+    members = read_design({"pairs": [pair | {"name": "resumed"}]}, None, {}).members
+    assert [member.label for member in members] == ["resumed, step 120", "resumed, step 500"]
 
 
 def test_a_killed_study_resumes_to_the_same_result(study, folder, tmp_path, blocks_run):
-    command = [sys.executable, "-c", KILLED, "13", "study", folder / "study.toml", "--out", tmp_path]
-    assert subprocess.run(command, capture_output=True, cwd=Path(__file__).parent).returncode == -9
+    killed.at_write(13, "study", folder / "study.toml", "--out", tmp_path)
     assert isri.study(folder / "study.toml", tmp_path).to_dict() == study.to_dict()
     resumed = len(blocks_run)
     isri.study(folder / "study.toml")
     assert 0 < resumed < len(blocks_run) - resumed
-
-
-def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run, monkeypatch):
-    toy.hurry(monkeypatch.setattr)
-    options = ["--probe", toy_files[2], "--data", benchmark_data, "--heads", "--dtype", "bfloat16", "--out", tmp_path]
-    killed = [sys.executable, "-c", KILLED, "26", "audit", *toy_files[:2], *options]
-    assert subprocess.run(killed, cwd=Path(__file__).parent).returncode == -9
-    next((tmp_path / ".parts").glob("*.safetensors")).write_bytes(b"cut short")
-    pair, counts = isri.Pair.load(*toy_files[:2], dtype="bfloat16"), [0]
-    found = []
-    for out in (tmp_path, None, tmp_path):
-        found.append(isri.audit(pair, toy_files[2], data=benchmark_data, heads=True, out=out).to_dict())
-        counts.append(len(blocks_run))
-    assert found[0] == found[1] == found[2] == json.loads((tmp_path / "audit.json").read_text())
-    resumed, whole, finished = np.diff(counts)
-    assert finished < resumed < whole
-
-
-def test_kept_parts_never_stand_for_another_model_probe_or_patch(toy_pair, toy_probe, tmp_path):
-    def deltas(pair):
-        patches = Patch.full(2), Patch.full(3), Patch.full(3, strength=0.5), Patch.head(3, 0), Patch.head(3, 1)
-        models = pair.pretrained, pair.finetuned, pair.restored([3]), *map(pair.patched, patches)
-        return [isri.measure(model, probe).delta for model in models for probe in toy_probe.split()]
-
-    assert deltas(toy_pair.keeping(tmp_path)) == deltas(toy_pair.keeping(tmp_path)) == deltas(toy_pair)
-
-
-def test_kept_parts_never_stand_for_weights_that_differ_by_rounding(toy_probe, tmp_path):
-    exact = toy.one_head(3, 1)
-    rounded = copy.deepcopy(exact)
-    for weight in rounded.parameters():
-        weight.copy_(weight.bfloat16())
-    pair = isri.Pair.load(exact, rounded, tokenizer=tiny.tokenizer())
-    assert pair.pretrained.weights.fingerprint == pair.finetuned.weights.fingerprint
-    fresh, kept = (
-        [isri.measure(model, toy_probe).delta for model in (each.pretrained, each.finetuned)]
-        for each in (pair, pair.keeping(tmp_path))
-    )
-    assert kept == fresh and abs(fresh[0] - fresh[1]) > 1e-4
-
-
-@pytest.mark.parametrize("bits", [None, 4])
-def test_an_adapter_too_slight_for_bfloat16_still_makes_another_model(toy_files, bits):
-    models = [isri.Model.load(toy_files[0], dtype="bfloat16", device="cpu", bits=bits) for _ in range(3)]
-    attach(models[2].weights.plain.model.layers[0].mlp.up_proj, torch.ones(1, 32), torch.ones(48, 1), 1e-30)
-    assert models[0].identity == models[1].identity != models[2].identity
-
-
-def test_quantised_matrices_count_towards_a_models_identity(toy_files, tmp_path):
-    names = toy_files[0], tiny.saved(toy.one_head(3, 1), tmp_path)
-    assert len({isri.Model.load(name, device="cpu", bits=4).weights.checksum for name in names}) == 2
-
-
-def test_a_dated_template_gives_a_probe_the_same_prompt_every_day_and_a_chat_today(llama, toy_probe, monkeypatch):
-    tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = '{% if strftime_now is defined %}{{ strftime_now("%Y") }}{% endif %}' + tiny.CHAT
-    [measured, *_] = toy_probe.in_format("chat").encode(tokenizer, 1024)
-    monkeypatch.setattr(isri.Model, "complete", lambda model, prompts, decoding: prompts)
-    [written] = replace(llama.pair.finetuned, tokenizer=tokenizer).generate(["Hi"], chat=True)
-    assert tokenizer.decode(measured[:4]) == "2024" < tokenizer.decode(written[:4])
 
 
 def test_the_ready_studies_name_the_papers_models_and_figures():
@@ -285,10 +211,13 @@ def test_the_ready_studies_name_the_papers_models_and_figures():
         ({"pairs": [{"pretrained": "a"}]}, "either finetuned or checkpoints"),
         ({"pairs": [{"pretrained": "a", "finetune": "b"}]}, r"pairs\.0\.finetune: extra"),
         ({"pairs": [{"pretrained": "a", "checkpoints": "nowhere-*"}]}, "No checkpoint matches"),
-        ({"pairs": [{"pretrained": "a", "checkpoints": ["x/step-1", "x/final"]}]}, "'x/final' does not end in a whole"),
+        (
+            {"pairs": [{"pretrained": "a", "checkpoints": ["x/step-1", "x/final"]}]},
+            "'x/final' does not end in a whole step",
+        ),
         *(
             ({"pairs": [{"pretrained": "a", "checkpoints": [f"x/epoch-{number}"]}]}, "does not end in a whole step")
-            for number in ("0.25", "12,500", "1e3")
+            for number in ("0.25", "0p25", "12,500", "12_500", "1e3")
         ),
         (
             {"pairs": [{"pretrained": "a", "checkpoints": [name]} for name in ("sft/run/step-1", "dpo/run/step-2")]},
@@ -306,15 +235,6 @@ def test_a_study_that_makes_no_sense_is_refused_at_once(design, message):
 def test_a_study_in_which_everything_fails_still_reports(tmp_path):
     found = isri.study({"pairs": [{"pretrained": "./no/such/a", "finetuned": "./no/such/b"}]}, tmp_path)
     assert len(found.failures) == 1 and "Cannot find a model" in (tmp_path / "report.html").read_text()
-
-
-def test_kept_parts_know_which_prompt_is_of_which_condition(toy_pair, toy_probe, tmp_path):
-    stories = toy_probe.rows["story"].str.translate(str.maketrans("+-", "-+"))
-    kept, swapped = toy_pair.keeping(tmp_path), replace(toy_probe, rows=toy_probe.rows.assign(story=stories))
-    first, second = (isri.scan(kept, probe).differences.finetuned for probe in (toy_probe, swapped))
-    tiny.close(first, -second)
-    first, second = (attributions(kept, probe)["attribution"].tolist() for probe in (toy_probe, swapped))
-    tiny.close(first, -np.array(second), 1e-3)
 
 
 def test_a_study_as_people_leave_it(toy_files, toy_probe, tmp_path):

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from isri.cluster import Cluster, connected
 from isri.engine.journal import PARTS, Journal, digest
 from isri.engine.loading import Source
+from isri.engine.pair import PairSource
+from isri.engine.placement import Placement
 from isri.engine.text import tokenize
 from isri.files import output_folder
 from isri.patching.in_turn import check_fits
@@ -16,12 +19,12 @@ from isri.probing.probe import Probe
 from isri.progress import notice
 from isri.workflows.studies.cells import Cell, failure, run_member
 from isri.workflows.studies.findings import Study
-from isri.workflows.studies.spec import Design, Member, read_design
+from isri.workflows.studies.spec import Design, read_design
 
 
-def _keys(design: Design, member: Member, stamps: dict[str, str]) -> list[str]:
+def _keys(design: Design, source: PairSource, placement: Placement, stamps: dict[str, str]) -> list[str]:
     """For each probe, a hash of all that decides the cell. No weights are loaded for it."""
-    source, placement, files = member.find(), member.placement, []
+    files = []
     side: Source | None
     for side in (source.pretrained, source.finetuned):
         while side is not None:
@@ -51,10 +54,11 @@ def _cells(design: Design, journal: Journal, cluster: Cluster | None) -> list[li
     cells: list[list[Any]] = [[None] * len(design.probes) for _ in members]
     for row, member in enumerate(members):
         try:
-            keys[row] = keys[row] if journal.folder is None else _keys(design, member, stamps)
+            find = cache(member.find)  # which reads tokenizers, and is left to the workers where nothing is kept
+            keys[row] = keys[row] if journal.folder is None else _keys(design, find(), member.placement, stamps)
             cells[row] = [journal.recall(key) for key in keys[row]]
             if cluster is None and None in cells[row]:
-                check_fits(member.find(), member.placement)
+                check_fits(find(), member.placement)
         except Exception as error:
             notice(f"{member.label} is left out: {error}")
             cells[row] = [cell or failure(error) for cell in cells[row]]

@@ -17,6 +17,8 @@ from isri.probing.probe import SAMPLES, Probe
 from isri.probing.spec import built_in
 from isri.reading import read_settings
 
+_STEP = re.compile(r"(?<!\d)(?<!\d[.,_pe])(\d+)$")  # not the end of 0.25, 0p25, 1,000, 1_000 or 1e3
+
 
 class _Placed(BaseModel, extra="forbid"):
     dtype: str | None = None
@@ -103,7 +105,7 @@ def _checkpoints(given: str | list[str] | dict[int, str], folder: Path) -> dict[
     names = glob(str(Path(given).expanduser()), root_dir=folder) if isinstance(given, str) else given  # noqa: PTH207
     steps: dict[int, str] = {}
     for name in (name for name in names if not (folder / name).is_file()):
-        number = re.search(r"(?<!\d)(?<!\d[.,e])(\d+)$", Path(name).name)  # not the end of 0.25, 1,000 or 1e3
+        number = _STEP.search(Path(name).name)
         if number is None or steps.setdefault(int(number[1]), name) != name:
             raise InputError(
                 f"The checkpoint {name!r} does not end in a whole step of its own; give a table of step = name."
@@ -117,6 +119,12 @@ def _members(spec: _PairSpec, folder: Path, shared: dict[str, Any], given: dict[
     series: dict[Any, str] = {None: spec.finetuned} if spec.finetuned else _checkpoints(spec.checkpoints or [], folder)
     if not series:
         raise InputError(f"No checkpoint matches {spec.checkpoints!r} in {folder.resolve()}.")
+    runs = sorted({_STEP.sub("*", str(Path(name))) for name in series.values()})
+    if isinstance(spec.checkpoints, str) and len(runs) > 1 and not spec.name:
+        raise InputError(
+            f"{spec.checkpoints!r} matches both {runs[0]!r} and {runs[1]!r}; "
+            "give each run an entry of its own, or give this one a name if they are one run."
+        )
     options: dict[str, Any] = {}
     for level in (shared, spec.placed, given):  # a later device or device_map replaces an earlier one of either kind
         options |= ({"device": None, "device_map": None} if {"device", "device_map"} & level.keys() else {}) | level
