@@ -11,7 +11,9 @@ WITH_EXAMPLES = [page for page in PAGES if blocks(page) and page != "docs/walkth
 IN_PASSING = re.findall(r"`python (benchmarks/.*?)`", "".join((ROOT / page).read_text("utf-8") for page in PAGES))
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.long] * (page == "docs/results.md")) for page in WITH_EXAMPLES]
+)
 def test_a_pages_examples_run(example, page):
     for language, text in blocks(page):
         if "--ray" not in text:
