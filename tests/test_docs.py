@@ -12,7 +12,8 @@ IN_PASSING = re.findall(r"`python (benchmarks/.*?)`", "".join((ROOT / page).read
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=[pytest.mark.long] * (page == "docs/results.md")) for page in WITH_EXAMPLES]
+    "page",
+    [pytest.param(page, marks=pytest.mark.long) if page == "docs/results.md" else page for page in WITH_EXAMPLES],
 )
 def test_a_pages_examples_run(example, page):
     for language, text in blocks(page):
