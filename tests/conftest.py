@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -39,6 +40,10 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: (item.get_closest_marker("real") is None, item.path.stem not in SLOW))
     for item in (item for item in items if item.get_closest_marker("long") and not config.option.long):
         item.add_marker(pytest.mark.skip(reason="takes many minutes without fast bfloat16; pass --long"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # studies collect garbage after each pair, and would walk all that the imports made
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,13 +19,13 @@ from isri.patching.attribution import attributions
 
 def test_a_killed_audit_resumes_to_the_same_result(toy_files, benchmark_data, tmp_path, blocks_run, monkeypatch):
     toy.hurry(monkeypatch.setattr)
-    options = ["--probe", toy_files[2], "--data", benchmark_data, "--heads", "--dtype", "bfloat16", "--out", tmp_path]
-    killed.at_write(26, "audit", *toy_files[:2], *options)
+    options = ["--probe", toy_files[2], "--data", benchmark_data, "--items", "6", "--heads", "--dtype", "bfloat16"]
+    killed.at_write(26, "audit", *toy_files[:2], *options, "--out", tmp_path)
     next((tmp_path / ".parts").glob("*.safetensors")).write_bytes(b"cut short")
     pair, counts = isri.Pair.load(*toy_files[:2], dtype="bfloat16"), [0]
     found = []
     for out in (tmp_path, None, tmp_path):
-        found.append(isri.audit(pair, toy_files[2], data=benchmark_data, heads=True, out=out).to_dict())
+        found.append(isri.audit(pair, toy_files[2], data=benchmark_data, items=6, heads=True, out=out).to_dict())
         counts.append(len(blocks_run))
     assert found[0] == found[1] == found[2] == json.loads((tmp_path / "audit.json").read_text())
     resumed, whole, finished = np.diff(counts)
