@@ -42,8 +42,9 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.skip(reason="takes many minutes without fast bfloat16; pass --long"))
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     gc.freeze()  # studies collect garbage after each pair, and would walk all that the imports made
+    session.config.add_cleanup(gc.unfreeze)
 
 
 @pytest.hookimpl(wrapper=True)
